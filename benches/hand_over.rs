@@ -1,21 +1,19 @@
 //! For how long a node has no running daemon under each strategy, on a real kubelet.
 //!
-//! `cargo bench --bench hand_over -- [HAND_OVERS]`, as root, with containerd, runc and
-//! busybox-static. The daemon's processes note the time as they start and as they end. Each
+//! It needs root, containerd, runc and busybox-static, and is left out for any other
+//! user. The daemon's processes note the time as they start and as they end. Each
 //! hand-over is to an image of 2 MB that the node has to pull, from a registry on loopback.
-
-mod common;
 
 use std::time::Duration;
 
 use lockstep_sandbox::{ControlPlaneOptions, Image, Registry};
 
-use common::{Arguments, harness};
-use harness::cluster::Cluster;
-use harness::fixtures::{AGENT, PLAN, latest_plan, with_field};
-use harness::real_agent::{Host, RELEASES, real_agent, registry};
+use crate::common;
+use crate::harness::cluster::Cluster;
+use crate::harness::fixtures::{AGENT, PLAN, latest_plan, with_field};
+use crate::harness::real_agent::{Host, RELEASES, real_agent, registry};
+use crate::report::Report;
 
-const DEFAULT_HAND_OVERS: usize = 7;
 const NODE: &str = "real";
 const WAYS: [(&str, bool); 5] = [
     ("Recreate", false),
@@ -25,11 +23,11 @@ const WAYS: [(&str, bool); 5] = [
     ("Surge", false),
 ];
 
-#[tokio::main]
-async fn main() {
-    let Some(arguments) = Arguments::read() else { return };
-    let count = arguments.number(0, DEFAULT_HAND_OVERS);
-
+pub async fn run(report: &mut Report) {
+    if !nix::unistd::geteuid().is_root() {
+        return println!("left out, since a real kubelet needs root");
+    }
+    let count = report.size(5, 1);
     let cluster = Cluster::start(ControlPlaneOptions::default()).await;
     let registry = registry().await;
     let host = Host::start(&cluster, &registry, NODE, &[]).await;

@@ -1,6 +1,5 @@
 //! Running clients for a period, and counting what they did.
 
-use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use k8s_openapi::api::core::v1::Node;
@@ -11,9 +10,11 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 use uuid::Uuid;
 
+use super::sides::{Side, WORK_LABEL};
+use crate::common::percentile;
 use crate::harness::cluster::Cluster;
 use crate::harness::wait::until;
-use crate::sides::{Side, WORK_LABEL};
+use crate::probe::{Request, Requests};
 
 /// No upgrade takes the node that it has just given back.
 pub const NODES_PER_CLIENT: usize = 4;
@@ -41,6 +42,17 @@ async fn timed<T>(spans: &mut Vec<Span>, operation: impl Future<Output = T>) -> 
     outcome
 }
 
+/// Takes a node, works on it and gives it back. Returns the taking and the giving back.
+pub async fn round(side: &impl Side, client: kube::Client, node: &str) -> Vec<Span> {
+    let (mut spans, work) = (Vec::new(), Uuid::new_v4().to_string());
+    let held = timed(&mut spans, side.take(node, &work)).await;
+    let label = Patch::Merge(json!({"metadata": {"labels": {WORK_LABEL: work}}}));
+    let worked = Api::<Node>::all(client).patch(node, &Default::default(), &label).await.unwrap();
+    assert_eq!(worked.spec.unwrap().unschedulable, Some(true), "on {node}");
+    timed(&mut spans, side.give_back(node, held)).await;
+    spans
+}
+
 fn node_of(client: usize, round: usize) -> String {
     format!("n{}", 1 + client * NODES_PER_CLIENT + round % NODES_PER_CLIENT)
 }
@@ -50,16 +62,11 @@ impl Bench<'_> {
     pub async fn operations<S: Side>(&self, name: &str, connect: impl Fn() -> S) -> Figures {
         let sides: Vec<_> = (0..self.clients).map(|_| connect()).collect();
         let rounds = |client: usize, first: usize, end: Instant| {
-            let (side, nodes) = (sides[client].clone(), Api::<Node>::all(self.cluster.client()));
+            let (side, kube) = (sides[client].clone(), self.cluster.client());
             async move {
                 let mut spans = Vec::new();
-                for round in first.. {
-                    let (node, work) = (node_of(client, round), Uuid::new_v4().to_string());
-                    let held = timed(&mut spans, side.take(&node, &work)).await;
-                    let label = Patch::Merge(json!({"metadata": {"labels": {WORK_LABEL: work}}}));
-                    let worked = nodes.patch(&node, &Default::default(), &label).await.unwrap();
-                    assert_eq!(worked.spec.unwrap().unschedulable, Some(true), "on {node}");
-                    timed(&mut spans, side.give_back(&node, held)).await;
+                for number in first.. {
+                    spans.extend(round(&side, kube.clone(), &node_of(client, number)).await);
                     if Instant::now() >= end {
                         break;
                     }
@@ -70,15 +77,19 @@ impl Bench<'_> {
         self.run(|client| rounds(client, 0, Instant::now())).await;
         self.quiet().await;
 
-        let before = self.requests().await;
+        let before = Requests::count(self.cluster).await;
         let end = Instant::now() + self.period;
         let spans = self.run(|client| rounds(client, 1, end)).await;
         self.quiet().await;
         let figures = self.report("operations", name, &spans, end);
         let rounds = spans.len() as f64 / 2.0;
-        let each = self.requests().await.into_iter().filter_map(|(kind, count)| {
-            let each = (count - before.get(&kind).unwrap_or(&0.0)) / rounds;
-            (each >= 0.05).then(|| format!("{each:.1} {kind}"))
+        let each = before.since(self.cluster).await.into_iter().filter_map(|(request, count)| {
+            let (Request { verb, resource, is_conflict }, each) = (request, count / rounds);
+            // A simulated kubelet's heartbeat is a patch.
+            let is_lock = resource == "leases" && verb != "PATCH";
+            let counts = is_lock || resource.starts_with("nodes") || resource.starts_with("pods");
+            let conflict = if is_conflict { " in conflict" } else { "" };
+            (counts && each >= 0.05).then(|| format!("{each:.1} {verb} {resource}{conflict}"))
         });
         println!("{:12}requests a round: {}", "", each.collect::<Vec<_>>().join(", "));
         figures
@@ -114,8 +125,7 @@ impl Bench<'_> {
         let ended = spans.iter().filter(|(_, ended)| *ended <= end).count();
         let begun = spans.iter().filter(|(begun, _)| *begun <= end);
         let mut times: Vec<_> = begun.map(|(begun, ended)| *ended - *begun).collect();
-        times.sort();
-        let p99 = times[(times.len() * 99).div_ceil(100) - 1];
+        let p99 = percentile(&mut times, 0.99);
         let rate = ended as f64 / self.period.as_secs_f64();
         println!("{what:12}{name:26} {rate:8.1} a second, p99 {:7.1} ms", p99.as_secs_f64() * 1e3);
         Figures { rate, p99 }
@@ -130,26 +140,5 @@ impl Bench<'_> {
             specs.filter(|spec| spec.unschedulable.is_some() || spec.taints.is_some()).count()
         };
         until("every node to be back in service", marked, |count| *count == 0).await;
-    }
-
-    /// The API server's count of requests, by verb and resource, with conflicts apart.
-    async fn requests(&self) -> BTreeMap<String, f64> {
-        let request = http::Request::get("/metrics").body(Vec::new()).unwrap();
-        let metrics = self.cluster.client().request_text(request).await.unwrap();
-        let mut counts = BTreeMap::new();
-        for line in metrics.lines().filter(|line| line.starts_with("apiserver_request_total{")) {
-            let label = |name: &str| {
-                let rest = line.split_once(&format!("{name}=\"")).unwrap().1;
-                rest.split_once('"').unwrap().0
-            };
-            let (verb, resource) = (label(",verb"), label(",resource"));
-            // A simulated kubelet's heartbeat is a patch.
-            if matches!(resource, "nodes" | "pods") || resource == "leases" && verb != "PATCH" {
-                let conflict = if label("{code") == "409" { " in conflict" } else { "" };
-                let count: f64 = line.rsplit_once(' ').unwrap().1.parse().unwrap();
-                *counts.entry(format!("{verb} {resource}{conflict}")).or_default() += count;
-            }
-        }
-        counts
     }
 }

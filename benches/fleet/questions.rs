@@ -17,9 +17,11 @@ use serde_json::json;
 use sqlx::{Connection, Executor, PgConnection};
 use uuid::Uuid;
 
+use super::Bench;
+use crate::common::{self, PATIENCE};
 use crate::harness::cluster::object;
 use crate::harness::process;
-use crate::{Bench, PATIENCE};
+use crate::report::{Report, Target};
 
 const ROUNDS: usize = 5;
 const PAGE: usize = 50;
@@ -54,29 +56,25 @@ async fn median<T>(bench: &Bench, ask: impl AsyncFn() -> T) -> (Duration, T) {
 }
 
 async fn kubectl(bench: &Bench, line: &str) -> String {
-    let (mut command, kubeconfig) =
-        (process::program(bench.cluster.kubectl().await), bench.cluster.admin_kubeconfig());
-    command.args(line.split(' ')).env("KUBECONFIG", kubeconfig);
-    command.env("KUBECACHEDIR", kubeconfig.with_file_name("kubectl-cache"));
-    process::run(command, "", PATIENCE).await.ok()
+    process::run(common::kubectl(&bench.cluster, line).await, "", PATIENCE).await.ok()
 }
 
 fn connect(bench: &Bench) -> Client {
     Client::new(&bench.service.url(), &bench.service.token()).unwrap()
 }
 
-fn report(what: &str, time: Duration, note: &str) {
+fn note(what: &str, time: Duration, note: &str) {
     println!("  {what:44} {:8.1} ms  {note}", time.as_secs_f64() * 1e3);
 }
 
-pub async fn measure(bench: &Bench) {
+pub async fn measure(bench: &Bench, report: &mut Report) {
     let (start_up, _) = median(bench, async || kubectl(bench, "version --client").await).await;
-    report("kubectl's start-up", start_up, "");
+    note("kubectl's start-up", start_up, "");
     let (mut best, mut pods) = (Duration::MAX, BTreeMap::new());
     for (name, format, node_field) in LISTINGS {
         let line = format!("get pods -l app=agent --no-headers --chunk-size=0 {format}");
         let (time, table) = median(bench, async || kubectl(bench, &line).await).await;
-        report(&format!("kubectl get pods, as {name}"), time, "");
+        note(&format!("kubectl get pods, as {name}"), time, "");
         best = best.min(time);
         pods.clear();
         for row in table.lines().map(|row| row.split_whitespace().collect::<Vec<_>>()) {
@@ -85,12 +83,11 @@ pub async fn measure(bench: &Bench) {
             pods.insert(node.to_string(), (row[0].to_owned(), row[row.len() - 1].to_owned()));
         }
     }
-    let ratio = |baseline: Duration, time| format!("{:.1}x", baseline.div_duration_f64(time));
     let net = best.saturating_sub(start_up);
 
     let ask = async || connect(bench).fleet().get_summary(GetSummaryRequest::default()).await;
     let (time, reply) = median(bench, ask).await;
-    report("GetSummary", time, &ratio(net, time));
+    report.faster("The summary, against kubectl", net, time, Target::AtLeast(20.0));
     let revisions = &reply.unwrap().into_inner().summary.unwrap().daemon_sets[0].revisions;
     for count in revisions {
         let runs_it = pods.values().filter(|(_, hash)| count.revision.ends_with(hash));
@@ -101,13 +98,13 @@ pub async fn measure(bench: &Bench) {
     let request = ListNodesRequest { page_size: PAGE as u32, ..Default::default() };
     let ask = async || connect(bench).fleet().list_nodes(request.clone()).await;
     let (time, reply) = median(bench, ask).await;
-    report(&format!("ListNodes, a page of {PAGE}"), time, &ratio(net, time));
+    report.faster("A page of nodes, against kubectl", net, time, Target::AtLeast(20.0));
     let nodes = reply.unwrap().into_inner().nodes;
     let ours = nodes.iter().map(|node| (&node.name, &node.daemons[0].pod));
     assert!(ours.eq(pods.iter().take(PAGE).map(|(node, (pod, _))| (node, pod))));
 
     let (time, _) = median(bench, async || bench.service.cli("status").await.ok()).await;
-    report("lockstep status, both with their start-up", time, &ratio(best, time));
+    report.faster("`lockstep status`, both with their start-up", best, time, Target::None);
 }
 
 /// Filtered pages of a long audit log: a million events at 5,000 nodes, one a second.
@@ -137,6 +134,6 @@ pub async fn measure_audit_log(bench: &Bench, postgres: &Postgres) {
         let request = ListEventsRequest { page_size: PAGE as u32, ..request };
         let ask = async || connect(bench).fleet().list_events(request.clone()).await.unwrap();
         let (time, reply) = median(bench, ask).await;
-        report(what, time, &format!("{} events", reply.get_ref().events.len()));
+        note(what, time, &format!("{} events", reply.get_ref().events.len()));
     }
 }

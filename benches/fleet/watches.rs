@@ -15,7 +15,8 @@ use lockstep_proto::v1::WatchMark;
 use tokio::task::JoinSet;
 use tonic::{Streaming, transport::Channel};
 
-use crate::Bench;
+use super::Bench;
+use crate::report::{Report, Target};
 
 const KINDS: [&str; 5] = ["Summary", "Nodes", "Claims", "Rollouts", "Events"];
 const EACH: usize = 40;
@@ -62,7 +63,8 @@ async fn watched(bench: &Bench, image: &str) -> (Duration, u64) {
     (time, messages.load(Relaxed))
 }
 
-pub async fn measure(bench: &Bench, pairs: usize) {
+pub async fn measure(bench: &Bench, report: &mut Report) {
+    let pairs = report.size(4, 1);
     println!("A rollout to every node");
     let (mut with, mut without) = (Duration::ZERO, Duration::ZERO);
     for run in 0..pairs * 2 {
@@ -78,5 +80,6 @@ pub async fn measure(bench: &Bench, pairs: usize) {
             without += time;
         }
     }
-    println!("  the watches cost {:+.1}%", (with.div_duration_f64(without) - 1.0) * 100.0);
+    let what = "A rollout under 200 watches, against none";
+    report.longer(what, without / pairs, with / pairs, Target::AtMost(1.05));
 }

@@ -3,7 +3,7 @@
 mod gauges;
 mod timing;
 
-use std::{fmt, sync::LazyLock};
+use std::{fmt, sync::LazyLock, time::Instant};
 
 pub use gauges::Gauges;
 use prometheus_client::{
@@ -32,6 +32,7 @@ struct Counted {
     rpcs: Requests,
     admissions: Requests,
     notifications: Family<Labels<2>, Counter>,
+    passes: Histogram,
 }
 
 static COUNTED: LazyLock<Counted> = LazyLock::new(|| {
@@ -39,8 +40,16 @@ static COUNTED: LazyLock<Counted> = LazyLock::new(|| {
         seconds: Durations::new_with_constructor(|| Histogram::new(BUCKETS)),
         ended: Family::default(),
     };
-    Counted { rpcs: requests(), admissions: requests(), notifications: Family::default() }
+    let (notifications, passes) = (Family::default(), Histogram::new(BUCKETS));
+    Counted { rpcs: requests(), admissions: requests(), notifications, passes }
 });
+
+/// Makes a pass over a cluster's state, and notes how long that took.
+pub fn time_pass<T>(pass: impl FnOnce() -> T) -> T {
+    let (started, outcome) = (Instant::now(), pass());
+    COUNTED.passes.observe(started.elapsed().as_secs_f64());
+    outcome
+}
 
 /// Starts a destination's counters at zero. `increase()` misses the first value of a series.
 pub fn expect_notifications(destination: &'static str) {
@@ -60,7 +69,7 @@ fn notifications(destination: &'static str, outcome: &'static str) -> Counter {
 
 /// The answer to a scrape.
 pub fn render(gauges: Gauges) -> Result<String, fmt::Error> {
-    let Counted { rpcs, admissions, notifications } = &*COUNTED;
+    let Counted { rpcs, admissions, notifications, passes } = &*COUNTED;
     let mut registry = Registry::with_prefix("lockstep");
     for (name, what, requests) in
         [("rpc", "gRPC calls", rpcs), ("admission", "Reviews", admissions)]
@@ -70,6 +79,7 @@ pub fn render(gauges: Gauges) -> Result<String, fmt::Error> {
         registry.register(format!("{name}_requests"), format!("{what} by outcome"), ended);
     }
     registry.register("notifications", "Tries at sending, by outcome", notifications.clone());
+    registry.register("pass_duration_seconds", "Passes over a cluster by time", passes.clone());
     gauges.register(&mut registry);
     let mut page = String::new();
     text::encode(&mut page, &registry)?;

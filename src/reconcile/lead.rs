@@ -17,6 +17,7 @@ use super::{
 };
 use crate::{
     cluster::Registrar,
+    metrics::time_pass,
     store::{self, Store},
 };
 
@@ -165,7 +166,8 @@ impl<'a> Term<'a> {
     /// on, so each action follows from what is committed.
     async fn settle(&mut self) -> Result<Decision> {
         for _ in 0..MAX_ROUNDS {
-            let decision = decide(&self.replica.site.read().state, self.replica.clock.now());
+            let now = self.replica.clock.now();
+            let decision = time_pass(|| decide(&self.replica.site.read().state, now));
             if decision.writes.is_empty() && decision.notes.is_empty() {
                 return Ok(decision);
             }

@@ -122,6 +122,26 @@ impl ControlPlane {
         self.site.dir.path()
     }
 
+    /// The ID of the controller manager's process.
+    pub fn controller_manager_id(&self) -> u32 {
+        self.controller_manager.id()
+    }
+
+    /// Kills the controller manager and the scheduler, until [`Self::restart_controllers`].
+    pub async fn stop_controllers(&mut self) {
+        self.controller_manager.stop(Signal::SIGKILL).await;
+        self.scheduler.stop(Signal::SIGKILL).await;
+    }
+
+    /// Starts them again with `options`, killing them first if they run. They take a moment more to
+    /// read the cluster.
+    pub async fn restart_controllers(&mut self, options: &ControlPlaneOptions) -> Result<()> {
+        self.stop_controllers().await;
+        self.scheduler = self.site.start_client("kube-scheduler", Vec::new(), options)?;
+        self.controller_manager = self.site.start_controller_manager(options)?;
+        Ok(())
+    }
+
     /// Kills the API server. Connections are refused until [`Self::restart_api_server`].
     pub async fn stop_api_server(&mut self) {
         self.api_server.stop(Signal::SIGKILL).await;
@@ -150,8 +170,7 @@ impl ControlPlane {
     /// Ends every process and removes the cluster's files.
     pub async fn stop(mut self) {
         // Nothing is kept, so a graceful shutdown would only be slower.
-        self.controller_manager.stop(Signal::SIGKILL).await;
-        self.scheduler.stop(Signal::SIGKILL).await;
+        self.stop_controllers().await;
         self.api_server.stop(Signal::SIGKILL).await;
         self.spare = None;
         self.etcd.stop(Signal::SIGKILL).await;

@@ -54,6 +54,10 @@ impl Process {
         Ok(Self { name, child, log, abort })
     }
 
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
     /// Waits until `probe` passes. Fails if the process ends first.
     pub async fn ready<F: Future<Output = bool>>(&mut self, probe: impl Fn() -> F) -> Result<()> {
         let wait = async {

@@ -9,7 +9,7 @@ use kube::api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams
 use kube::{Api, Client, ResourceExt};
 use lockstep_sandbox::{ControlPlane, ControlPlaneOptions};
 use serde_json::{Value, json};
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, MutexGuard};
 
 use super::chart;
 use super::objects::{Node, Pod};
@@ -53,10 +53,9 @@ impl Cluster {
         &self.admin_kubeconfig
     }
 
-    /// The kubectl of the control plane's own version.
-    #[allow(dead_code, reason = "a benchmark uses it")]
-    pub async fn kubectl(&self) -> PathBuf {
-        self.plane.lock().await.kubectl().into()
+    #[allow(dead_code, reason = "benchmarks use it")]
+    pub async fn plane(&self) -> MutexGuard<'_, ControlPlane> {
+        self.plane.lock().await
     }
 
     /// Moves [`Self::client`] to an API server of its own. The kubeconfigs stay with the first.

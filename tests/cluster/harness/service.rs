@@ -81,8 +81,12 @@ impl Service {
 
     /// Sends a signal that does not end it, such as `SIGSTOP`.
     pub fn signal(&self, signal: Signal) {
-        let child = self.child.as_ref().expect("the service is running");
-        kill(Pid::from_raw(child.id().unwrap().cast_signed()), signal).unwrap();
+        kill(Pid::from_raw(self.id().cast_signed()), signal).unwrap();
+    }
+
+    /// The ID of its process.
+    pub fn id(&self) -> u32 {
+        self.child.as_ref().and_then(Child::id).expect("the service is running")
     }
 
     pub fn url(&self) -> String {

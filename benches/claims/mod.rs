@@ -1,6 +1,6 @@
 //! Claims beside a compare-and-swap lock on one Kubernetes object, on the same control plane.
 //!
-//! `cargo bench --bench claims -- [CLIENTS [SECONDS]]`. Each client has a connection and a few
+//! Each of 64 clients has a connection and a few
 //! nodes of its own, and goes round them: take the node, set a label on it as the work, give it back.
 //! The limit admits all clients at once. Neither side drains, and no DaemonSet is managed.
 //!
@@ -27,37 +27,31 @@
 //! Requests are the API server's own count of those for nodes, pods and the lock, whoever made
 //! them: the work and the controller that taints a cordoned node are included.
 
-mod common;
-#[path = "claims/measure.rs"]
 mod measure;
-#[path = "claims/sides.rs"]
 mod sides;
 
 use std::time::Duration;
 
 use lockstep_sandbox::{ControlPlaneOptions, Kubelets};
-
-use common::{Arguments, harness};
-use harness::api::on;
-use harness::cluster::Cluster;
-use harness::fixtures::nodes;
+pub use measure::round;
 use measure::{Bench, NODES_PER_CLIENT};
-use sides::{Claims, Lock};
+pub use sides::Claims;
+use sides::Lock;
 
-const DEFAULT_CLIENTS: usize = 64;
-const DEFAULT_SECONDS: usize = 20;
+use crate::common;
+use crate::harness::api::on;
+use crate::harness::cluster::Cluster;
+use crate::harness::fixtures::nodes;
+use crate::report::{Report, Target, time};
+
 const KURED_PAUSE: Duration = Duration::from_secs(1);
 
-#[tokio::main]
-async fn main() {
-    let Some(arguments) = Arguments::read() else { return };
-    let (clients, seconds) =
-        (arguments.number(0, DEFAULT_CLIENTS), arguments.number(1, DEFAULT_SECONDS));
-
+pub async fn run(report: &mut Report) {
+    let (clients, seconds) = report.size((64, 10), (4, 1));
     let cluster = Cluster::start(ControlPlaneOptions::default()).await;
     let kubelets = Kubelets::start(cluster.client()).await.unwrap();
     kubelets.add_all(nodes(clients * NODES_PER_CLIENT)).await.unwrap();
-    let bench = Bench { cluster: &cluster, clients, period: Duration::from_secs(seconds as u64) };
+    let bench = Bench { cluster: &cluster, clients, period: Duration::from_secs(seconds) };
     println!("{clients} clients, {} nodes, {seconds} s each", clients * NODES_PER_CLIENT);
 
     // Before Lockstep starts, so that its watches cost the lock nothing.
@@ -77,11 +71,18 @@ async fn main() {
     let with_id =
         bench.refusals("Lockstep, with request_id", || Claims::connect(&service, true)).await;
 
-    println!("Lockstep against the lock");
-    for (name, lock) in [("retrying at once", eager), ("pausing 1 s", pausing)] {
-        let (rate, p99) = (claims.rate / lock.rate, claims.p99.div_duration_f64(lock.p99));
-        println!("  {name:18} {rate:5.1}x the rate, {p99:.2}x the p99");
+    for (what, lock, ours, targets) in [
+        ("Claims, against a lock that retries at once", &eager, &claims, Some((4.0, 0.2))),
+        ("Claims, against one that pauses 1 s", &pausing, &claims, None),
+        ("Refusals", &lock_refusals, &plain, None),
+        ("Refusals with a request_id", &lock_refusals, &with_id, None),
+    ] {
+        let (rate, p99) = targets.map_or((Target::None, Target::None), |(rate, p99)| {
+            (Target::AtLeast(rate), Target::AtMost(p99))
+        });
+        let rates = [lock.rate, ours.rate].map(|rate| format!("{rate:.0}/s"));
+        report.add(what, rates, (ours.rate / lock.rate, "x the rate"), rate);
+        let ratio = ours.p99.div_duration_f64(lock.p99);
+        report.add("  and their p99", [lock.p99, ours.p99].map(time), (ratio, "x as long"), p99);
     }
-    let [plain, with_id] = [plain, with_id].map(|ours| ours.rate / lock_refusals.rate);
-    println!("  {:18} {plain:5.1}x the rate, or {with_id:.1}x with request_id", "refusals");
 }

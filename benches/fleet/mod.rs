@@ -1,0 +1,74 @@
+//! Questions about a large fleet beside kubectl, and what open watches cost a rollout.
+//!
+//! One DaemonSet runs on each of 5,000 nodes, in two revisions. The controllers' rate limits are
+//! lifted, and kubelets send no heartbeats. `questions.rs` and `watches.rs` say what is timed.
+
+mod questions;
+mod watches;
+
+use std::time::{Duration, Instant};
+
+use lockstep_proto::v1::RolloutState;
+use lockstep_sandbox::Kubelets;
+
+use crate::common::{self, LARGE, NEVER};
+use crate::harness::cluster::Cluster;
+use crate::harness::fixtures::*;
+use crate::harness::service::Service;
+use crate::report::Report;
+
+struct Bench {
+    cluster: Cluster,
+    service: Service,
+    nodes: usize,
+}
+
+pub async fn run(report: &mut Report) {
+    let nodes = report.size(5000, 20);
+    let cluster = Cluster::start(LARGE).await;
+    let kubelets = Kubelets::start(cluster.client()).await.unwrap();
+    kubelets.set_heartbeat_interval(NEVER);
+    kubelets.add_all(common::mixed_nodes(nodes)).await.unwrap();
+    cluster.install(&agent(V1)).await;
+    let (service, postgres) = common::serve(&cluster).await;
+    let bench = Bench { cluster, service, nodes };
+    bench.await_idle_controller().await;
+    bench.apply(&split_plan()).await;
+    bench.roll_out(V2).await;
+
+    println!("{nodes} nodes");
+    questions::measure(&bench, report).await;
+    // From here on all nodes follow the template. For the moment it is what most of them run.
+    bench.roll_out(V1).await;
+    bench.apply(&plan(&[rest("latest")])).await;
+    watches::measure(&bench, report).await;
+    questions::measure_audit_log(&bench, &postgres).await;
+}
+
+impl Bench {
+    /// Applies a plan, with the quickest strategy and a budget of 10%.
+    async fn apply(&self, plan: &str) {
+        let plan = with_field("strategy: InPlace", plan);
+        self.service.apply(&format!("{plan}rollout: {{maxUnavailable: 10%}}")).await;
+        self.await_rollout().await;
+    }
+
+    /// The time from a change of the template until Lockstep says that the rollout has finished.
+    async fn roll_out(&self, image: &str) -> Duration {
+        let start = Instant::now();
+        self.cluster.install(&agent(image)).await;
+        self.await_rollout().await;
+        let elapsed = start.elapsed();
+        self.await_idle_controller().await;
+        elapsed
+    }
+
+    async fn await_rollout(&self) {
+        let rollout = common::await_rest(&self.service, RolloutState::Finished).await;
+        assert_eq!(rollout.done as usize, self.nodes);
+    }
+
+    async fn await_idle_controller(&self) {
+        common::await_available(&self.cluster, AGENT, self.nodes).await;
+    }
+}

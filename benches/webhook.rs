@@ -1,0 +1,62 @@
+//! Creating a pod through the webhook, and the same pod without it.
+//!
+//! Two namespaces have the same DaemonSet. One is under a plan that pins every node to the revision
+//! before, so each of its pods is swapped, which is the most that the webhook does. No webhook or
+//! match condition sees the other. With the controllers stopped, one client creates pods as the
+//! DaemonSet controller would, for the two in turn.
+
+use std::time::Instant;
+
+use k8s_openapi::api::core::v1::Pod;
+use kube::config::Kubeconfig;
+use kube::{Api, Client};
+use lockstep_sandbox::{ControlPlaneOptions, Kubelets};
+
+use crate::common::{self, median, percentile};
+use crate::harness::cluster::Cluster;
+use crate::harness::fixtures::*;
+use crate::report::{Report, Target};
+
+const TWIN: &str = "kube-system/agent";
+const NODES: usize = 20;
+
+pub async fn run(report: &mut Report) {
+    let (warm_up, count) = report.size((200, 3000), (2, 20));
+    let cluster = Cluster::start(ControlPlaneOptions::default()).await;
+    let kubelets = Kubelets::start(cluster.client()).await.unwrap();
+    kubelets.add_all((0..NODES).map(|n| old_node(&format!("n{n}")))).await.unwrap();
+    cluster.install(&agent(V1)).await;
+    common::await_available(&cluster, AGENT, NODES).await;
+    let (service, _postgres) = common::serve(&cluster).await;
+    service.apply(&split_plan()).await;
+    service.finished(PLAN).await;
+    for set in [AGENT, TWIN] {
+        cluster.install(&daemon_set(set, V2)).await;
+        common::await_available(&cluster, set, NODES).await;
+    }
+    service.finished(PLAN).await;
+
+    let file = tempfile::NamedTempFile::new().unwrap();
+    cluster.sign_in("kube-system", "daemon-set-controller", file.path()).await;
+    let client = Client::try_from(Kubeconfig::read_from(&file).unwrap()).unwrap();
+    let mut sides = Vec::new();
+    for (set, image) in [(TWIN, V2), (AGENT, V1)] {
+        let pods = Api::<Pod>::namespaced(client.clone(), set.split_once('/').unwrap().0);
+        sides.push((pods, common::daemon_pod(&cluster, set).await, image, Vec::new()));
+    }
+    cluster.plane().await.stop_controllers().await;
+
+    for round in 0..warm_up + count {
+        for (pods, pod_for, image, times) in &mut sides {
+            let pod = serde_json::from_value(pod_for(&format!("n{}", round % NODES))).unwrap();
+            let start = Instant::now();
+            let created = pods.create(&Default::default(), &pod).await.unwrap();
+            times.extend((round >= warm_up).then(|| start.elapsed()));
+            assert_eq!(created.spec.unwrap().containers[0].image.as_deref(), Some(*image));
+        }
+    }
+    let [(.., without), (.., with)] = &mut sides[..] else { unreachable!() };
+    report.longer("Creating a pod, median", median(without), median(with), Target::None);
+    let [without, with] = [without, with].map(|times| percentile(times, 0.99));
+    report.longer("Creating a pod, p99", without, with, Target::AtMost(2.0));
+}
