@@ -20,7 +20,10 @@ CREATE TABLE clusters (
     -- Who stopped all grants and advances, when and why.
     frozen jsonb,
     -- The leader's last sign of life. Leases are extended by the time for which there was none.
-    alive_at timestamptz NOT NULL DEFAULT now()
+    alive_at timestamptz NOT NULL DEFAULT now(),
+    -- The key of the startup taint that nodes may bear. When the plans drop it, it stays here until
+    -- the reconciler has lifted it.
+    startup_taint text
 );
 
 CREATE FUNCTION position_of(c clusters) RETURNS json LANGUAGE sql STABLE
@@ -143,6 +146,8 @@ CREATE TABLE claims (
     ttl_ms bigint NOT NULL,
     drain boolean NOT NULL,
     queue boolean NOT NULL,
+    -- The request_id that made it, which is remembered for as long as the claim is kept.
+    request text,
     created_at timestamptz NOT NULL DEFAULT now(),
     -- The holder's part. `intent` counts its changes.
     expires_at timestamptz NOT NULL,
@@ -159,6 +164,8 @@ CREATE TABLE claims (
 CREATE INDEX claims_in_order ON claims (cluster, serial);
 CREATE INDEX open_claims ON claims (cluster, serial) WHERE ended_at IS NULL;
 CREATE INDEX claims_by_node ON claims (cluster, node, serial);
+CREATE INDEX claims_by_request ON claims (cluster, request) WHERE request IS NOT NULL;
+CREATE INDEX ended_claims ON claims (cluster, ended_at) WHERE ended_at IS NOT NULL;
 
 CREATE TABLE events (
     cluster integer NOT NULL,
@@ -171,8 +178,12 @@ CREATE TABLE events (
     message text NOT NULL,
     PRIMARY KEY (cluster, id)
 );
+-- So that a filtered page of the audit log reads little more than the rows that it returns.
 CREATE INDEX events_by_subject ON events (cluster, subject, id);
 CREATE INDEX events_by_node ON events (cluster, node, id) WHERE node IS NOT NULL;
+CREATE INDEX events_by_actor ON events (cluster, actor, id);
+CREATE INDEX events_by_action ON events (cluster, action, id);
+CREATE INDEX events_by_time ON events (cluster, at, id);
 
 -- The mutations that carried a request_id, with what was answered.
 CREATE TABLE requests (
@@ -183,3 +194,79 @@ CREATE TABLE requests (
     at timestamptz NOT NULL DEFAULT now(),
     PRIMARY KEY (cluster, id)
 );
+CREATE INDEX requests_by_age ON requests (cluster, at);
+
+-- The audit events that people are told of, each written in the transaction of its change. It is
+-- written whether or not its writer has anywhere to send it: another replica may.
+CREATE TABLE outbox (
+    id uuid PRIMARY KEY DEFAULT gen_random_uuid(),
+    cluster integer NOT NULL REFERENCES clusters,
+    serial bigint GENERATED ALWAYS AS IDENTITY,
+    at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    actor text NOT NULL,
+    action text NOT NULL,
+    plan text NOT NULL,
+    message text NOT NULL,
+    -- The destinations that have taken it, or for which it was given up.
+    done text[] NOT NULL DEFAULT '{}'
+);
+CREATE INDEX outbox_in_order ON outbox (cluster, serial);
+
+-- Where notifications go. URLs and secrets are not stored.
+CREATE TABLE destinations (
+    cluster integer NOT NULL REFERENCES clusters,
+    name text NOT NULL,
+    -- It is told of nothing from before.
+    since timestamptz NOT NULL,
+    -- Until then a replica is sending, or the last try failed. So one is sent at a time, in order.
+    busy_until timestamptz NOT NULL DEFAULT now(),
+    -- Rises with each try, so that a replica which wakes late disturbs no other.
+    turn bigint NOT NULL DEFAULT 0,
+    failures integer NOT NULL DEFAULT 0,
+    PRIMARY KEY (cluster, name)
+);
+
+-- Named tokens, for every cluster. One that has ended stays, since the audit log names it.
+CREATE TABLE tokens (
+    serial bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    -- SHA-256 of the secret, which is too random to need a salt or a slow hash.
+    digest text NOT NULL UNIQUE,
+    -- Only one live token has it. No index can say so, since being live depends on the time.
+    name text NOT NULL,
+    role text NOT NULL,
+    -- The one cluster that it holds for, by the name that `serve` gives it. NULL is all of them.
+    cluster text,
+    creator text NOT NULL,
+    created_at timestamptz NOT NULL,
+    expires_at timestamptz,
+    revoked_at timestamptz
+);
+CREATE INDEX tokens_by_name ON tokens (name);
+
+-- Browsers that are signed in to the dashboard, and the links that sign one in.
+CREATE TABLE sessions (
+    -- SHA-256 of the cookie's value, or of the link's code.
+    digest text PRIMARY KEY,
+    is_link boolean NOT NULL,
+    name text NOT NULL,
+    -- The token or the person that it stands for. Each use works the role out from that.
+    basis jsonb NOT NULL,
+    created_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    expires_at timestamptz NOT NULL
+);
+
+-- Replicas keep tokens and sessions in memory, and poll this to learn of a change. It is no
+-- counter, which a restore from a backup could bring to the same value twice.
+CREATE TABLE credentials_mark (mark uuid NOT NULL);
+INSERT INTO credentials_mark VALUES (gen_random_uuid());
+
+CREATE FUNCTION mark_credentials() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE credentials_mark SET mark = gen_random_uuid();
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER mark AFTER INSERT OR UPDATE OR DELETE ON tokens
+    FOR EACH ROW EXECUTE FUNCTION mark_credentials();
+CREATE TRIGGER mark AFTER INSERT OR UPDATE OR DELETE ON sessions
+    FOR EACH ROW EXECUTE FUNCTION mark_credentials();
