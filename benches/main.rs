@@ -6,17 +6,20 @@
 mod claims;
 mod common;
 mod fleet;
+mod growth;
 mod hand_over;
 mod probe;
 mod report;
 mod rollout;
 mod scale;
+mod upgrade;
 mod webhook;
 
 #[path = "../tests/cluster/harness"]
 #[allow(dead_code, reason = "the scenarios use the rest")]
 mod harness {
     pub mod api;
+    pub mod browser;
     pub mod chart;
     pub mod cluster;
     pub mod fixtures;
@@ -39,6 +42,7 @@ enum Benchmark {
     LiftedLimits,
     SlowPods,
     DeadNodes,
+    Upgrade,
     Claims,
     Webhook,
     Scale,
@@ -73,6 +77,7 @@ async fn main() {
             Benchmark::LiftedLimits => Box::pin(rollout::with_lifted_limits(report)).await,
             Benchmark::SlowPods => Box::pin(rollout::with_slow_pods(report)).await,
             Benchmark::DeadNodes => Box::pin(rollout::with_dead_nodes(report)).await,
+            Benchmark::Upgrade => Box::pin(upgrade::run(report)).await,
             Benchmark::Claims => Box::pin(claims::run(report)).await,
             Benchmark::Webhook => Box::pin(webhook::run(report)).await,
             Benchmark::Scale => Box::pin(scale::run(report)).await,

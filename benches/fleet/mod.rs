@@ -1,7 +1,8 @@
 //! Questions about a large fleet beside kubectl, and what open watches cost a rollout.
 //!
 //! One DaemonSet runs on each of 5,000 nodes, in two revisions. The controllers' rate limits are
-//! lifted, and kubelets send no heartbeats. `questions.rs` and `watches.rs` say what is timed.
+//! lifted, and kubelets send no heartbeats. `questions.rs`, `watches.rs` and `../growth/` say what
+//! is timed.
 
 mod questions;
 mod watches;
@@ -12,6 +13,7 @@ use lockstep_proto::v1::RolloutState;
 use lockstep_sandbox::Kubelets;
 
 use crate::common::{self, LARGE, NEVER};
+use crate::growth;
 use crate::harness::cluster::Cluster;
 use crate::harness::fixtures::*;
 use crate::harness::service::Service;
@@ -24,6 +26,7 @@ struct Bench {
 }
 
 pub async fn run(report: &mut Report) {
+    let small = growth::measure_small(report.size(50, 5)).await;
     let nodes = report.size(5000, 20);
     let cluster = Cluster::start(LARGE).await;
     let kubelets = Kubelets::start(cluster.client()).await.unwrap();
@@ -42,7 +45,8 @@ pub async fn run(report: &mut Report) {
     bench.roll_out(V1).await;
     bench.apply(&plan(&[rest("latest")])).await;
     watches::measure(&bench, report).await;
-    questions::measure_audit_log(&bench, &postgres).await;
+    let large = growth::measure(&bench.cluster, &bench.service, &postgres, nodes).await;
+    growth::print(&small, &large);
 }
 
 impl Bench {

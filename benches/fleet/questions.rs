@@ -11,10 +11,8 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use lockstep_proto::Client;
-use lockstep_proto::v1::{GetSummaryRequest, ListEventsRequest, ListNodesRequest};
-use lockstep_sandbox::Postgres;
+use lockstep_proto::v1::{GetSummaryRequest, ListNodesRequest};
 use serde_json::json;
-use sqlx::{Connection, Executor, PgConnection};
 use uuid::Uuid;
 
 use super::Bench;
@@ -25,7 +23,6 @@ use crate::report::{Report, Target};
 
 const ROUNDS: usize = 5;
 const PAGE: usize = 50;
-const EVENTS_PER_NODE: usize = 200;
 
 /// Each prints a pod's name, its node as the given field, and its revision's hash last.
 const LISTINGS: [(&str, &str, usize); 2] = [
@@ -105,35 +102,4 @@ pub async fn measure(bench: &Bench, report: &mut Report) {
 
     let (time, _) = median(bench, async || bench.service.cli("status").await.ok()).await;
     report.faster("`lockstep status`, both with their start-up", best, time, Target::None);
-}
-
-/// Filtered pages of a long audit log: a million events at 5,000 nodes, one a second.
-pub async fn measure_audit_log(bench: &Bench, postgres: &Postgres) {
-    let count = (bench.nodes * EVENTS_PER_NODE) as i64;
-    let fill = "
-        INSERT INTO events (cluster, at, actor, action, subject, node, message)
-        SELECT clusters.id, now() + n * interval '1 second',
-               CASE WHEN n % 10000 = 0 THEN 'sre-1' ELSE 'lockstep' END,
-               CASE WHEN n % 10000 = 0 THEN 'Rare' ELSE 'Common' END,
-               'plan/agent', 'node-' || n % 5000, 'filler'
-        FROM clusters, generate_series(1, $1) AS n";
-    let mut database = PgConnection::connect(&postgres.url()).await.unwrap();
-    sqlx::query(fill).bind(count).execute(&mut database).await.unwrap();
-    database.execute("ANALYZE events").await.unwrap();
-    let halfway = jiff::Timestamp::now() + jiff::SignedDuration::from_secs(count / 2);
-
-    println!("A page of the audit log, of {count} events");
-    for (what, fields) in [
-        ("by a rare actor", json!({"actor": "sre-1"})),
-        ("by a rare action", json!({"action": "Rare", "newestFirst": true})),
-        ("by node", json!({"node": "node-77"})),
-        ("from halfway on", json!({"startTime": halfway})),
-        ("back from halfway", json!({"endTime": halfway, "newestFirst": true})),
-    ] {
-        let request: ListEventsRequest = lockstep_proto::json::from_json(&fields).unwrap();
-        let request = ListEventsRequest { page_size: PAGE as u32, ..request };
-        let ask = async || connect(bench).fleet().list_events(request.clone()).await.unwrap();
-        let (time, reply) = median(bench, ask).await;
-        note(what, time, &format!("{} events", reply.get_ref().events.len()));
-    }
 }
