@@ -7,6 +7,7 @@ mod hand_over;
 mod lean;
 mod machines;
 mod nodes;
+mod pace;
 mod pods;
 mod replicas;
 mod revisions;
@@ -121,17 +122,16 @@ impl Cluster {
         namespace: &str,
     ) -> Result<Self> {
         let (name, mut config) = configure(kubeconfig, context).await?;
-        // The executor retries, and reports the refusals that a hidden retry would swallow.
+        // kube's own retry would swallow the refusals that the executor is to report.
         config.default_retry = false;
         let url = config.cluster_url.clone();
-        let client = if config.auth_info.exec.is_some() {
-            lazy_client(config)
-        } else {
-            Client::try_from(config).map_err(|error| Error::Connect {
-                url: url.to_string(),
-                cause: error.to_string(),
-            })?
+        let client = match config.auth_info.exec {
+            Some(_) => Ok(lazy_client(config)),
+            None => Client::try_from(config).map_err(tower::BoxError::from),
         };
+        let client = client
+            .and_then(pace::paced)
+            .map_err(|error| Error::Connect { url: url.to_string(), cause: error.to_string() })?;
         Ok(Self { client, name, namespace: namespace.into(), uid: Arc::default(), url })
     }
 

@@ -176,7 +176,9 @@ impl Performer {
         let _permit = self.permits.acquire().await?;
         // A replica that was frozen wakes with requests still to make.
         ensure!(self.site.is_leader(), "this replica may no longer be the leader");
-        Ok(timeout(REQUEST_TIMEOUT, request).await.context("the API server did not answer")??)
+        Ok(timeout(REQUEST_TIMEOUT, request)
+            .await
+            .context("the API server is silent, or stays too busy")??)
     }
 
     async fn read_template(&self, set: &DaemonSetRef, key: &str) -> Result<RevisionId> {
