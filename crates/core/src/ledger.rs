@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Reason, State,
+    amount::Amount,
     budget::{Budget, Seat},
     names::{BudgetName, ClaimId, NodeName},
     observed::Node,
@@ -26,6 +27,13 @@ pub struct Usage {
     /// The claimed nodes of each domain that has some.
     pub domains: BTreeMap<String, BTreeSet<NodeName>>,
     domain_sizes: BTreeMap<String, u32>,
+}
+
+impl Usage {
+    /// How many nodes a limit of the budget comes to. A claim can outlast the last of its nodes.
+    pub fn limit(&self, amount: Amount) -> u32 {
+        amount.of(self.nodes.max(1))
+    }
 }
 
 /// The use of every budget.
@@ -95,11 +103,11 @@ impl Ledger {
         if let Some(opens) = closed_until(&limits.windows, now) {
             return Some(Reason::OutsideWindow { of: format!("the budget {budget}"), opens });
         }
-        let limit = limits.max_disrupted.of(usage.nodes);
+        let limit = usage.limit(limits.max_disrupted);
         if is_full(&usage.disrupted, limit) {
             return Some(Reason::BudgetFull { budget, limit, nodes: some_of(&usage.disrupted) });
         }
-        let limit = limits.max_down.of(usage.nodes);
+        let limit = usage.limit(limits.max_down);
         // To claim a node that is down already takes nothing more away, so repair is possible.
         if !usage.down.contains(&node.name) && is_full(&usage.down, limit) {
             return Some(Reason::TooManyDown { budget, limit, nodes: some_of(&usage.down) });

@@ -177,9 +177,9 @@ pub fn budget_status(budget: &Budget, ledger: &Ledger) -> v1::BudgetStatus {
     v1::BudgetStatus {
         nodes: usage.nodes,
         disrupted: usage.disrupted.len() as u32,
-        disrupted_limit: budget.max_disrupted.of(usage.nodes),
+        disrupted_limit: usage.limit(budget.max_disrupted),
         down: usage.down.len() as u32,
-        down_limit: budget.max_down.of(usage.nodes),
+        down_limit: usage.limit(budget.max_down),
         domains: domains.map(|(domain, nodes)| (domain.clone(), nodes.len() as u32)).collect(),
         open_time: closed_until(&budget.windows, jiff::Timestamp::now()).map(time),
     }
@@ -189,10 +189,8 @@ fn budgets(state: &State, status: &Status) -> Vec<v1::BudgetUse> {
     let ledger =
         status.ledger.as_ref().map_or_else(|| Cow::Owned(Ledger::count(state)), Cow::Borrowed);
     let fallback = Budget::default();
-    let is_used = |budget: &&Budget| {
-        let usage = ledger.usage(&budget.name);
-        usage.nodes > 0 || !usage.disrupted.is_empty()
-    };
+    // With no node, it refuses nothing, whatever was granted under it.
+    let is_used = |budget: &&Budget| ledger.usage(&budget.name).nodes > 0;
     let shown = |budget: &Budget| {
         let status = budget_status(budget, &ledger);
         v1::BudgetUse {
