@@ -34,6 +34,7 @@ impl<'a> Message<'a> {
             "ApprovalNeeded" => "needs approval",
             "RolloutPaused" => &format!("was paused by {actor}"),
             "RolloutFailed" => "has failed",
+            "HotfixFailed" => "has a failing hotfix",
             "RolledBack" => "is being rolled back",
             "RolloutFinished" => "has finished",
             other => other,

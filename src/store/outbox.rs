@@ -9,8 +9,14 @@ use uuid::Uuid;
 use super::{Result, Store};
 
 /// The audit events that people are told of.
-const NOTABLE: [&str; 5] =
-    ["ApprovalNeeded", "RolloutPaused", "RolloutFailed", "RolledBack", "RolloutFinished"];
+const NOTABLE: &[&str] = &[
+    "ApprovalNeeded",
+    "RolloutPaused",
+    "RolloutFailed",
+    "HotfixFailed",
+    "RolledBack",
+    "RolloutFinished",
+];
 
 /// A notification, and the right to send it to one destination.
 #[derive(Debug, FromRow)]

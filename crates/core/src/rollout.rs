@@ -101,6 +101,8 @@ pub struct Course {
     pub asked: Option<String>,
     /// The last failure that stopped it.
     pub failure: Option<Failure>,
+    /// When people were last told that a hotfix fails. That covers every try made until then.
+    pub hotfix_failed_at: Option<Timestamp>,
     /// The ConfigMaps of the revisions in use, by `NAMESPACE/NAME`.
     pub config_maps: BTreeMap<String, Content>,
 }

@@ -2,6 +2,7 @@
 
 use lockstep_core::{
     Reason,
+    amount::Amount,
     claim::{Release, Stage, Target},
     hand_over::{HandOver, Strategy},
     names::{ClaimId, NodeName, RevisionId, Uid},
@@ -52,6 +53,17 @@ impl Sim {
 
     pub fn run_for(&mut self, time: u32) {
         (0..time).for_each(|_| self.step(seconds(1)));
+    }
+
+    /// Gives all nodes of `net` a hotfix with this revision, or none.
+    pub fn set_hotfix(&mut self, revision: Option<&str>) {
+        let hotfix = revision.map(|revision| {
+            self.learn(&NET.into(), revision);
+            let (name, selector) = ("fix".into(), Default::default());
+            Hotfix { name, daemon_set: NET.into(), selector, revision: revision.into() }
+        });
+        self.db.plans.get_mut("net").unwrap().hotfixes = hotfix.into_iter().collect();
+        self.reload();
     }
 
     fn has_failed(&self) -> bool {
@@ -116,6 +128,44 @@ fn a_kept_pod_does_not_come_back_on_a_node_that_has_outgrown_it() {
     sim.upgrade_unclaimed("n0");
     sim.until(Sim::has_failed);
     assert_eq!(sim.successor_on("n0"), bad);
+}
+
+#[test]
+fn a_kept_pod_does_not_come_back_on_a_hotfix_that_was_deleted() {
+    let mut sim = Sim::under(1, 0, handing_over(SURGE));
+    sim.set_hotfix(Some("good-fix"));
+    let bad = sim.push(NET, "crash");
+    sim.until(|sim| sim.is_finished() && sim.running(&"good-fix".into()) == 1);
+    sim.set_hotfix(None);
+    sim.until(Sim::has_failed);
+    assert_eq!(sim.successor_on("n0"), bad);
+    sim.until(Sim::has_failed);
+
+    sim.roll_back("net");
+    sim.until(|sim| sim.running(&FIRST.into()) == 1 && sim.running(&bad) == 0);
+}
+
+#[test]
+fn each_try_of_a_failing_hotfix_is_told_of_once() {
+    for hand_over in [PLAIN, SURGE] {
+        let mut spec = handing_over(hand_over);
+        spec.rollout.max_unavailable = Amount::Count(2);
+        let mut sim = Sim::under(3, 0, spec);
+        let tries: [fn(&mut Sim); 3] = [
+            |sim| sim.set_hotfix(Some("crash-fix")),
+            |sim| sim.retry("net"),
+            |sim| sim.set_hotfix(Some("crash-again")),
+        ];
+        for make_try in tries {
+            make_try(&mut sim);
+            sim.until(|sim| sim.reached.contains("HotfixFailed"));
+            sim.reached.clear();
+            sim.crash();
+            sim.start();
+            sim.run_for(30);
+            assert!(sim.has_failed() && !sim.reached.contains("HotfixFailed"));
+        }
+    }
 }
 
 #[test]
@@ -263,16 +313,11 @@ fn a_sick_pod_that_no_rule_would_replace_is_said_to_be_unplanned() {
     let mut spec = handing_over(PLAIN);
     spec.daemons[0].rules[0].selector = kubelet("<1.34");
     let mut sim = Sim::under(3, 0, spec);
-    sim.learn(&NET.into(), "hang-5");
-    let (name, selector) = ("fix".into(), Default::default());
-    let hotfix = Hotfix { name, daemon_set: NET.into(), selector, revision: "hang-5".into() };
-    sim.db.plans.get_mut("net").unwrap().hotfixes.push(hotfix);
-    sim.reload();
+    sim.set_hotfix(Some("hang-5"));
     sim.until(|sim| sim.running(&"hang-5".into()) == 1);
     sim.upgrade_unclaimed("n0");
     sim.run_for(2);
-    sim.db.plans.get_mut("net").unwrap().hotfixes.clear();
-    sim.reload();
+    sim.set_hotfix(None);
     sim.until(|sim| matches!(sim.rollout().waits["n0"], Reason::Unplanned { .. }));
 }
 

@@ -6,6 +6,8 @@ mod replace;
 mod report;
 mod tend;
 
+use jiff::Timestamp;
+
 use super::{NEXT_PASS, Pass, phases::Engine, spread::Spread};
 use crate::{
     Reason,
@@ -58,6 +60,8 @@ struct Run<'p, 'a> {
     turn_held: Option<Reason>,
     /// A node is failing on a hotfix, which is therefore given to no other.
     hotfix_failing: bool,
+    /// Such a failure that nobody has been told of, with the time of its try.
+    untold: Option<(Timestamp, Reason)>,
     /// Only nodes that this rollout changed have failed, so that going back is a cure.
     own_failures_only: bool,
     /// Some node will get further with no help.
@@ -93,6 +97,7 @@ impl<'a> Pass<'a> {
             unsettled: !status.reasons.is_empty(),
             turn_held: None,
             hotfix_failing: false,
+            untold: None,
             own_failures_only: true,
             in_motion: false,
             policy: &plan.newest.spec.rollout,
@@ -284,6 +289,9 @@ impl<'a> Run<'_, 'a> {
         self.engine.conclude(self.pass, |failure| {
             plan.rollback(&failure.to_string()).ok().filter(|_| may_undo)
         });
+        if self.pass.out.writes.len() == written {
+            self.tell_of_hotfix();
+        }
         let course_is_free = self.pass.out.writes.len() == written;
         self.watch_config_maps(course_is_free);
         self.report(members);

@@ -11,6 +11,7 @@ use crate::{
     observed::{Health, Pod},
     plan::{Charge, GivenUp, Slot},
     reason::sentence,
+    rollout::Course,
 };
 
 /// How long the scheduler may refuse a pod: it tries again within 10 s once the old pod's room is free.
@@ -189,6 +190,11 @@ impl<'a> Run<'_, 'a> {
         let is_own = self.plan.entered(&member.node.name).is_some();
         if slot.hotfix {
             self.hotfix_failing = true;
+            let retried_at = self.engine.entry.rollout.orders.retried_at;
+            let tried_at = slot.taken_at.max(retried_at.unwrap_or(slot.taken_at));
+            if Some(tried_at) > self.engine.course.hotfix_failed_at {
+                self.untold.get_or_insert_with(|| (tried_at, failure.clone()));
+            }
         } else if self.engine.tolerance > 0 {
             self.engine.tolerance -= 1;
             let slot = Slot { charge: Charge::Aside, rollout: self.plan.number(), ..slot.clone() };
@@ -200,6 +206,18 @@ impl<'a> Run<'_, 'a> {
             self.engine.blame(&failure);
         }
         Standing::Failing(failure)
+    }
+
+    /// Records a failure on a hotfix, so that people are told: once, however many nodes share it.
+    pub(super) fn tell_of_hotfix(&mut self) {
+        if let Some((tried_at, failure)) = self.untold.take()
+            && let Some(course) = &self.plan.newest.rollout.course
+        {
+            let hotfix_failed_at = Some(self.pass.now.max(tried_at));
+            let course = Course { hotfix_failed_at, ..course.clone() };
+            let message = format!("a hotfix goes to no more nodes: {failure}");
+            self.engine.write(self.pass, course, "HotfixFailed", message);
+        }
     }
 
     /// The standing of a node that follows the newest version, with no pod to replace.
