@@ -8,7 +8,7 @@ use lockstep_core::{
     claim::OURSELVES,
     names::DaemonSetRef,
     reason::some_of,
-    retention::{spent_revisions, spent_versions},
+    retention::{spent_revisions, spent_upgrade_versions, spent_versions},
     write::Audit,
 };
 use tokio::time::{sleep, timeout};
@@ -58,7 +58,7 @@ pub struct Args {
     /// How long a request_id is remembered, or `forever`
     #[arg(long, value_name = "TIME", default_value = "7d", value_parser = Keep::parse)]
     pub keep_requests: Keep,
-    /// How long plan versions and revisions that nothing needs are kept, or `forever`
+    /// How long versions and revisions that nothing needs are kept, or `forever`
     #[arg(long, value_name = "TIME", default_value = "180d", value_parser = Keep::parse)]
     pub keep_history: Keep,
 }
@@ -118,14 +118,17 @@ async fn sweep(site: &Arc<Site>, args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// Deletes a batch of one plan's versions, and says whether there was one.
+/// Deletes a batch of one plan's or node upgrade's versions, and says whether there was one.
 async fn prune_versions(site: &Arc<Site>, cutoff: Timestamp) -> Result<bool> {
     // A copy, so that a long history does not hold up the reconciler.
-    let (serial, plans) = {
+    let (serial, plans, upgrades) = {
         let mirror = site.read();
-        (mirror.position.serial, mirror.state.stored.plans.clone())
+        let stored = &mirror.state.stored;
+        (mirror.position.serial, stored.plans.clone(), stored.upgrades.clone())
     };
-    let mut spent = plans.iter().map(|(name, plan)| (name, spent_versions(plan, cutoff)));
+    let of_plans = plans.iter().map(|(name, plan)| (name, spent_versions(plan, cutoff)));
+    let of_upgrades = upgrades.iter().map(|(name, it)| (name, spent_upgrade_versions(it, cutoff)));
+    let mut spent = of_plans.chain(of_upgrades);
     let Some((plan, numbers)) = spent.find(|(_, numbers)| !numbers.is_empty()) else {
         return Ok(false);
     };

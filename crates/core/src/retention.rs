@@ -9,6 +9,8 @@ use crate::{
     names::{DaemonSetRef, RevisionId},
     plan::{HeldBack, Plan, Version},
     revision::Revision,
+    rollout::History,
+    upgrade::Upgrade,
 };
 
 /// So many of the newest versions of a plan, and revisions of a DaemonSet, stay at any age.
@@ -18,16 +20,8 @@ const BATCH: usize = 100;
 
 /// Versions that were superseded before `cutoff`, and that no decision depends on, oldest first.
 pub fn spent_versions(plan: &Plan, cutoff: Timestamp) -> Vec<u32> {
-    let number = |version: &Version| version.rollout.number;
-    let is_finished = |version: &&Version| version.rollout.finished_at.is_some();
-    // A rollback goes to it or to a later one, and an approval looks at all since.
-    let last_finished = plan.earlier.values().rfind(is_finished).map_or(0, number);
-    // Of those made before the cutoff, the newest was still in force after it.
-    let in_force_then = plan.versions().find(|v| v.rollout.created_at < cutoff).map_or(0, number);
-    let oldest_recent = plan.versions().take(ALWAYS_KEPT).last().map_or(0, number);
-    let first_kept = last_finished.min(in_force_then).min(oldest_recent);
-
-    let mut needed: BTreeSet<_> = (first_kept..=plan.number())
+    let (history, number) = (plan.history(), |version: &Version| version.rollout.number);
+    let mut needed: BTreeSet<_> = (first_kept(&history, cutoff)..=plan.number())
         .chain(plan.follows.values().map(|follow| follow.place.version))
         .chain(plan.slots.values().flat_map(|slot| slot.came_from.values().copied()))
         .chain(plan.members.values().copied())
@@ -42,9 +36,34 @@ pub fn spent_versions(plan: &Plan, cutoff: Timestamp) -> Vec<u32> {
             needed.extend(sources.chain(version.meaning.rollback_to));
         }
     }
+    idle(history, |number| needed.contains(&number))
+}
 
-    // Whether a version may weaken approvals depends on those before it. A gap must not change that.
-    let mut history = plan.history();
+/// The same for a node upgrade, whose nodes need no earlier version.
+pub fn spent_upgrade_versions(upgrade: &Upgrade, cutoff: Timestamp) -> Vec<u32> {
+    let history = upgrade.history();
+    let first_kept = first_kept(&history, cutoff);
+    idle(history, |number| number >= first_kept)
+}
+
+/// The version from which on all are kept.
+fn first_kept(history: &History<'_>, cutoff: Timestamp) -> u32 {
+    let earlier = || history.earlier.iter().rev().map(|entry| entry.rollout);
+    let all = || [history.newest.rollout].into_iter().chain(earlier());
+    let limits = [
+        // A rollback goes to it or to a later one, and an approval looks at all since.
+        earlier().find(|rollout| rollout.finished_at.is_some()),
+        // Of those made before the cutoff, the newest was still in force after it.
+        all().find(|rollout| rollout.created_at < cutoff),
+        all().take(ALWAYS_KEPT).last(),
+    ];
+    limits.into_iter().map(|limit| limit.map_or(0, |rollout| rollout.number)).min().unwrap_or(0)
+}
+
+/// A batch of the earlier versions that are not needed. Whether a version may weaken approvals
+/// depends on those before it, and a gap must not change that.
+fn idle(mut history: History<'_>, is_needed: impl Fn(u32) -> bool) -> Vec<u32> {
+    let numbers: Vec<_> = history.earlier.iter().map(|entry| entry.rollout.number).collect();
     let in_force = history.policy_before_newest();
     let mut is_idle = |number: &u32| {
         let mut without = history.clone();
@@ -55,7 +74,7 @@ pub fn spent_versions(plan: &Plan, cutoff: Timestamp) -> Vec<u32> {
         }
         is_idle
     };
-    let unneeded = plan.earlier.keys().copied().filter(|number| !needed.contains(number));
+    let unneeded = numbers.into_iter().filter(|&number| !is_needed(number));
     unneeded.filter(|number| is_idle(number)).take(BATCH).collect()
 }
 
@@ -109,6 +128,7 @@ mod tests {
         plan::{Follow, PlanSpec},
         policy::{CONSENT_PHASE, Phase, RolloutPolicy},
         rollout::{Place, Rollout, Signature},
+        upgrade::UpgradeSpec,
     };
 
     fn at(second: u32) -> Timestamp {
@@ -137,6 +157,22 @@ mod tests {
         let plan = plan(|_, _| {});
         assert_eq!(spent_versions(&plan, at(99)), [2, 3, 4, 5, 6, 7, 8, 9, 10]);
         assert_eq!(spent_versions(&plan, at(5)), [2, 3]);
+    }
+
+    #[test]
+    fn a_node_upgrade_keeps_its_newest_versions_and_its_last_finished_round() {
+        let spent = |last_finished: u32| {
+            let (name, (selector, target, rollout)) = ("k8s".into(), Default::default());
+            let spec = UpgradeSpec { name, selector, target, rollout };
+            let round = |number| {
+                let finished_at = (number <= last_finished).then_some(at(number));
+                Rollout { number, created_at: at(number), finished_at, ..Default::default() }
+            };
+            let earlier = (1..14).map(|number| (spec.clone(), round(number))).collect();
+            let (rollout, (paused_by, places)) = (round(14), Default::default());
+            spent_upgrade_versions(&Upgrade { spec, rollout, earlier, paused_by, places }, at(99))
+        };
+        assert_eq!((spent(14), spent(3)), (vec![1, 2, 3, 4], vec![1, 2]));
     }
 
     #[test]
