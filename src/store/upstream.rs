@@ -1,6 +1,6 @@
 //! Reading another cluster's rollouts. That takes neither its API server nor its leader.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use jiff_sqlx::Timestamp as SqlTime;
 use lockstep_core::{
@@ -17,6 +17,9 @@ use sqlx::{FromRow, PgConnection, types::Json};
 use super::{Result, Store, Transaction};
 use crate::convert::{At, parse};
 
+/// How many versions a cluster may be ahead of one that comes after it.
+const VERSIONS: i64 = 32;
+
 /// Each cluster by name, with the one that a plan of some name comes after there.
 pub type Sequence = BTreeMap<String, Option<String>>;
 
@@ -31,7 +34,7 @@ macro_rules! with_clusters {
 }
 
 #[derive(FromRow)]
-struct Newest {
+struct VersionRow {
     cluster: i32,
     number: i32,
     kind: String,
@@ -42,46 +45,59 @@ struct Newest {
     finished_at: Option<SqlTime>,
 }
 
+/// Templates by DaemonSet and revision.
+type Templates = BTreeMap<(String, String), Arc<Template>>;
+
+impl VersionRow {
+    fn read(self, plan: &str, templates: &Templates) -> Result<Upstream> {
+        let (Json(orders), Json(meaning)) = (self.orders, self.meaning);
+        let rollout = Rollout { orders, course: self.course.map(|it| it.0), ..Rollout::default() };
+        let mut upstream = Upstream {
+            version: self.number.cast_unsigned(),
+            finished_at: self.finished_at.map(SqlTime::to_jiff),
+            failure: rollout.failure().cloned(),
+            rolled_back: meaning.held_back.into_keys().collect(),
+            ..Upstream::default()
+        };
+        if self.kind == v1::NodeUpgrade::NAME {
+            let spec = parse::upgrade(&from_json(&self.spec)?, &At::root(plan))?;
+            upstream.target = Some(spec.target);
+        }
+        for (set, ids) in meaning.resolution {
+            let found = ids.into_iter().flatten().filter_map(|id| {
+                templates.get(&(set.to_string(), id.to_string())).map(|it| (id, it.clone()))
+            });
+            upstream.revisions.insert(set.clone(), found.collect());
+        }
+        Ok(upstream)
+    }
+}
+
 impl Store {
-    /// The newest version of the plan or node upgrade with this name in `cluster`.
+    /// The last versions of the plan or node upgrade with this name in `cluster`.
     pub async fn upstream(&self, cluster: &str, plan: &str) -> Result<Option<Upstream>> {
         let query = sqlx::query_as(with_clusters!(
             "SELECT v.*, p.kind FROM named c
              JOIN plans p ON (p.cluster, p.name) = (c.id, $2)
              JOIN plan_versions v ON (v.cluster, v.plan) = (c.id, $2)
-             WHERE c.name = $1 ORDER BY v.number DESC LIMIT 1"
+             WHERE c.name = $1 ORDER BY v.number DESC LIMIT $3"
         ));
-        let row: Option<Newest> = query.bind(cluster).bind(plan).fetch_optional(&self.pool).await?;
-        let Some(row) = row else { return Ok(None) };
-        let (Json(orders), Json(meaning)) = (row.orders, row.meaning);
-        let rollout = Rollout { orders, course: row.course.map(|it| it.0), ..Rollout::default() };
-        let mut upstream = Upstream {
-            version: row.number.cast_unsigned(),
-            finished_at: row.finished_at.map(SqlTime::to_jiff),
-            failure: rollout.failure().cloned(),
-            rolled_back: meaning.held_back.into_keys().collect(),
-            ..Upstream::default()
-        };
-        if row.kind == v1::NodeUpgrade::NAME {
-            upstream.target = Some(parse::upgrade(&from_json(&row.spec)?, &At::root(plan))?.target);
-        }
-        let templates = sqlx::query_as(
-            "SELECT daemon_set, id, template FROM revisions
-             WHERE cluster = $1 AND $2 -> daemon_set ? id",
+        let rows: Vec<VersionRow> =
+            query.bind(cluster).bind(plan).bind(VERSIONS).fetch_all(&self.pool).await?;
+        let Some(cluster) = rows.first().map(|row| row.cluster) else { return Ok(None) };
+        let query = sqlx::query_as(
+            "SELECT daemon_set, id, template FROM revisions WHERE cluster = $1
+                 AND EXISTS (SELECT FROM jsonb_array_elements($2) used WHERE used -> daemon_set ? id)",
         );
-        let templates: Vec<(String, String, Value)> = templates
-            .bind(row.cluster)
-            .bind(Json(&meaning.resolution))
-            .fetch_all(&self.pool)
-            .await?;
-        for (set, id, template) in templates {
-            upstream
-                .revisions
-                .entry(set.into())
-                .or_default()
-                .insert(id.into(), Template::new(template));
-        }
-        Ok(Some(upstream))
+        let used: Vec<_> = rows.iter().map(|row| &row.meaning.resolution).collect();
+        let found: Vec<(String, String, Value)> =
+            query.bind(cluster).bind(Json(used)).fetch_all(&self.pool).await?;
+        let templates =
+            found.into_iter().map(|(set, id, json)| ((set, id), Template::new(json))).collect();
+        let versions = rows.into_iter().map(|row| row.read(plan, &templates));
+        let mut earlier = versions.collect::<Result<Vec<_>>>()?;
+        let newest = earlier.remove(0);
+        Ok(Some(Upstream { earlier, ..newest }))
     }
 
     /// What the plans with this name come after.

@@ -36,7 +36,7 @@ pub struct After {
     pub same: Match,
 }
 
-/// The newest version of a plan or a node upgrade in another cluster.
+/// A version of a plan or a node upgrade in another cluster.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Upstream {
     /// Its number there.
@@ -51,6 +51,8 @@ pub struct Upstream {
     pub rolled_back: BTreeSet<DaemonSetRef>,
     /// Of a node upgrade: what its nodes become.
     pub target: Option<Target>,
+    /// Of the newest: some of the versions before it, newest first.
+    pub earlier: Vec<Upstream>,
 }
 
 /// What a rollout brings to its cluster.
@@ -105,14 +107,61 @@ impl Upstream {
         })
     }
 
-    /// Checks that it is this change, and has finished. If not, says what is lacking there.
+    /// Checks that it or an earlier version has finished this change, and that none since has
+    /// failed on it or gone back from it. If not, says what is lacking there.
     pub(crate) fn has_finished(&self, change: &Change<'_>, same: Match) -> Result<(), String> {
+        let versions: Vec<_> = [self].into_iter().chain(&self.earlier).collect();
+        let mut lacking = None;
+        for (at, version) in versions.iter().enumerate() {
+            let is_undone = version.undone(change, same).is_some();
+            if !is_undone && version.is(change, same).is_err() {
+                continue;
+            }
+            let Err(cause) = version.is(change, same).and_then(|()| version.has_ended_well())
+            else {
+                let (later, before) = (&versions[..at], &versions[at + 1..]);
+                return later.iter().try_for_each(|it| it.goes_on_from(change, same, before));
+            };
+            lacking.get_or_insert(cause);
+            if is_undone || version.failure.is_some() {
+                break;
+            }
+        }
+        lacking.map_or_else(|| self.is(change, same), Err)
+    }
+
+    /// Checks that it has not dropped this change for what there was `before`, as `helm rollback`
+    /// does.
+    fn goes_on_from(
+        &self,
+        change: &Change<'_>,
+        same: Match,
+        before: &[&Self],
+    ) -> Result<(), String> {
+        let Change::Revisions(revisions) = change else { return Ok(()) };
+        let is_back = |(set, revision): &&(&DaemonSetRef, &Revision)| {
+            let was_there = |id| {
+                before.iter().any(|old| old.revisions.get(*set).is_some_and(|r| r.contains_key(id)))
+            };
+            let mut present = self.revisions.get(*set).into_iter().flat_map(BTreeMap::keys);
+            !self.has(set, revision, same) && present.all(was_there)
+        };
+        revisions.iter().find(is_back).map_or(Ok(()), |(set, _)| {
+            Err(format!("its version {} took {set} back to what it had before", self.version))
+        })
+    }
+
+    /// Checks that this very version has the change.
+    fn is(&self, change: &Change<'_>, same: Match) -> Result<(), String> {
         match change {
             Change::Revisions(revisions) => {
-                revisions.iter().try_for_each(|(set, revision)| self.is_on(set, revision, same))?;
+                revisions.iter().try_for_each(|(set, revision)| self.is_on(set, revision, same))
             }
-            Change::Upgrade(upgrade) => self.is_round_of(upgrade)?,
+            Change::Upgrade(upgrade) => self.is_round_of(upgrade),
         }
+    }
+
+    fn has_ended_well(&self) -> Result<(), String> {
         match (&self.failure, self.finished_at) {
             (Some(failure), _) => Err(format!("its version {} failed: {failure}", self.version)),
             (None, None) => Err(format!("its version {} has not finished", self.version)),

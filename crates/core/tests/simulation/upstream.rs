@@ -5,7 +5,6 @@ use lockstep_core::{
     amount::Amount,
     claim::Stage,
     names::RevisionId,
-    plan::Hotfix,
     policy::{OnFailure, Phase, RolloutPolicy},
     revision::Template,
     selector::NodeSelector,
@@ -84,6 +83,34 @@ fn a_rollout_that_has_begun_minds_only_a_rollback_of_its_own_change() {
 }
 
 #[test]
+fn a_change_that_staging_has_moved_on_from_counts_unless_it_went_back() {
+    let waits = |later: &[(&str, &str)]| {
+        let mut sim = Sim::enrolled(1, 0, after_staging(Match::Template));
+        let change = sim.push(NET, "good");
+        let mut earlier = Vec::new();
+        for (revision, end) in [(FIRST, ""), ("change", "")].iter().chain(later) {
+            let revision = if *revision == "change" { change.clone() } else { (*revision).into() };
+            let mut version = sim.staging_finishes(&revision).clone();
+            version.finished_at.take_if(|_| ["under way", "failed"].contains(end));
+            version.failure = (*end == "failed").then_some(Reason::NodeNotReady);
+            version.rolled_back.extend((*end == "rolled back").then(|| NET.into()));
+            earlier.insert(0, version);
+        }
+        let newest = earlier.remove(0);
+        sim.upstream = Some(Upstream { earlier, ..newest });
+        let awaited = sim.awaited("net");
+        assert_eq!(sim.running(&change) == 0, awaited.is_some());
+        awaited.unwrap_or_default()
+    };
+    assert_eq!(waits(&[("good-next", "")]), "");
+    assert_eq!(waits(&[("good-next", "failed"), ("good-next", "rolled back")]), "");
+    assert_eq!(waits(&[("change", "under way")]), "");
+    assert!(waits(&[("change", "failed"), ("good-next", "")]).contains("failed"));
+    assert!(waits(&[("change", "rolled back"), ("good-next", "")]).contains("rolled back"));
+    assert!(waits(&[(FIRST, ""), ("good-next", "")]).contains("back to what it had"));
+}
+
+#[test]
 fn hotfixes_and_ways_back_never_wait() {
     let mut sim = Sim::enrolled(3, 0, after_staging(Match::Template));
     let bad = sim.push(NET, "crash");
@@ -95,11 +122,7 @@ fn hotfixes_and_ways_back_never_wait() {
 
     sim.push(NET, "good");
     assert!(sim.awaited("net").is_some());
-    sim.learn(&NET.into(), "good-fix");
-    let (name, selector) = ("fix".into(), NodeSelector::default());
-    let hotfix = Hotfix { name, daemon_set: NET.into(), selector, revision: "good-fix".into() };
-    sim.db.plans.get_mut("net").unwrap().hotfixes.push(hotfix);
-    sim.reload();
+    sim.set_hotfix(Some("good-fix"));
     sim.until(|sim| sim.running(&"good-fix".into()) == 3);
     assert!(sim.awaited("net").is_some());
     sim.roll_back("net");
