@@ -230,3 +230,28 @@ impl Catalog {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn an_image_names_the_newest_revision_that_runs_it() {
+        let mut catalog = Catalog::default();
+        for (id, image) in [("b", "agent:1"), ("a", "agent:1"), ("c", "agent:2")] {
+            let template = Template::new(json!({"spec": {"containers": [{"image": image}]}}));
+            let alias = Alias { name: id.into(), hash: Some(id.into()) };
+            catalog.learn(id.into(), alias, template, Timestamp::UNIX_EPOCH);
+        }
+        let named = |catalog: &Catalog| {
+            let reference = "image=agent:1".parse().unwrap();
+            catalog.resolve(&"a/b".into(), &reference, None).unwrap().id.to_string()
+        };
+        assert_eq!(named(&catalog), "a");
+        // As when the DaemonSet is rolled back to it.
+        catalog.make_current(&"b".into());
+        assert_eq!(named(&catalog), "b");
+    }
+}

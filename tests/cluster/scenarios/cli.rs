@@ -32,7 +32,16 @@ fn the_exit_status_tells_done_from_failed_from_misused_from_not_now() {
         cli("claim n1 --holder other --no-queue").await.exits(3, &[]);
         cli(&format!("renew {claim}")).await.ok();
 
-        // `release` returns when it has settled.
+        // The default budget is shown only while some node is under it.
+        assert!(cli("status").await.ok().contains("(default)"));
+        s.lockstep.apply("kind: Budget\nname: everything\n").await;
+        assert!(!cli("status").await.ok().contains("(default)"));
+
+        // `release` returns when it has settled, unless it is told not to wait.
+        cli(&format!("release {claim} --no-wait")).await.ok();
+        s.lockstep.claim_waits(claim, Settling, "TargetNotReached").await;
+        let printed = cli("claim n1 --to kubeletVersion=1.34.3").await.ok();
+        let claim = printed.trim_end();
         s.kubelets.upgrade("n1", NEW_KUBELET).await.unwrap();
         cli(&format!("release {claim}")).await.ok();
         assert_eq!(s.lockstep.claim(claim).await.unwrap().state(), Done);

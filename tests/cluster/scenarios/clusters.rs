@@ -53,12 +53,16 @@ async fn waits_until_staging_has_finished_the_same_change(p: &mut Pair) {
     p.staging.reach(V2).await;
 }
 
-/// Staging has the change first, and then can't be reached.
+/// Staging has the change first, moves on to another, and then can't be reached.
 async fn goes_on_while_staging_is_down(p: &mut Pair) {
     p.staging.expect(Planned::all(V3).or(V2)).await;
     p.staging.cluster.install(&agent(V3)).await;
     p.order(STAGING, "wait agent").await;
     p.staging.reach(V3).await;
+    p.staging.expect(Planned::all("agent:4").or(V3)).await;
+    p.staging.cluster.install(&agent("agent:4")).await;
+    p.order(STAGING, "wait agent").await;
+    p.staging.reach("agent:4").await;
     p.staging.cluster.stop_api_server().await;
 
     let claim = p.order(PRODUCTION, "claim n1").await;

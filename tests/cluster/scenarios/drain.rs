@@ -41,7 +41,7 @@ fn a_drain_evicts_workloads_and_obeys_their_disruption_budgets() {
         s.lockstep.apply(&drain_policy("timeout: 30m")).await;
 
         // Without a drain, the node is only cordoned.
-        let claim = s.lockstep.hold(CreateClaimRequest { no_drain: true, ..on("n1") }).await;
+        let claim = s.lockstep.cli("claim n1 --no-drain").await.ok().trim_end().to_owned();
         assert!(s.cluster.node("n1").await.cordoned);
         s.lockstep.settle(&claim).await;
 

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Event;
 use kube::api::{Api, ListParams};
+use sqlx::{Connection, PgConnection};
 use tokio::time::{Instant, sleep_until};
 
 use super::prelude::*;
@@ -123,6 +124,11 @@ fn an_upgrade_finishes_although_the_service_is_killed_at_every_step() {
         // A kubelet changes while it is down, and it is killed again just after a release.
         s.lockstep.kill().await;
         s.kubelets.upgrade("n1", NEW_KUBELET).await.unwrap();
+        // As if that took twice as long as the leases run. None of it counts.
+        let age = "UPDATE clusters SET alive_at = alive_at - interval '2 hours';
+            UPDATE claims SET expires_at = expires_at - interval '2 hours'";
+        let mut sql = PgConnection::connect(&s.postgres.url()).await.unwrap();
+        sqlx::raw_sql(age).execute(&mut sql).await.unwrap();
         s.lockstep.start().await;
         s.lockstep.release(&claims[0]).await;
         s.lockstep.crash_and_restart().await;

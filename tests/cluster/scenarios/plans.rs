@@ -1,6 +1,7 @@
 //! Taking a DaemonSet under a plan, living beside its installer, and giving it back.
 
 use super::prelude::*;
+use crate::harness::{process, wait::DEADLINE};
 
 async fn assert_given_back(s: &Scenario, daemon_set: &str, strategy: &str) {
     assert_eq!(s.cluster.strategy(daemon_set).await, strategy);
@@ -83,11 +84,18 @@ fn a_split_daemon_set_survives_dry_runs_edits_and_the_deletion_of_its_plan() {
         // A dry run names what would change.
         let changes = s.lockstep.dry_run(&latest_plan("1")).await.ok();
         assert!(changes.lines().any(|line| line.contains("old") && line.contains(V2)), "{changes}");
+        let idle = plan(&[rule("future", "kubeletVersion: '>=2'", "latest"), rest("latest")]);
+        s.lockstep.dry_run(&idle).await.exits(0, &["rule future", "matches no node"]);
         assert_eq!(s.lockstep.events().await, events);
 
         // Natively, RollingUpdate would now replace the old node's pod.
         s.cluster.install(&agent(V2)).await;
         assert_eq!(s.cluster.strategy(AGENT).await, "OnDelete");
+        let mut kubectl = process::program(s.cluster.kubectl().await);
+        let rolling = json!({"spec": {"updateStrategy": {"type": "RollingUpdate"}}}).to_string();
+        kubectl.arg("--kubeconfig").arg(s.cluster.admin_kubeconfig());
+        kubectl.args(["patch", "daemonset/agent", "--dry-run=server", "-p", &rolling]);
+        process::run(kubectl, "", DEADLINE).await.exits(0, &["Warning", "stays OnDelete"]);
 
         // Natively, this would delete it at once.
         let narrowed = agent_with_pod(V3, json!({"nodeSelector": {"pool": "general"}}));

@@ -49,6 +49,15 @@ fn old_records_go_and_what_is_needed_stays() {
     scenario(async |s| {
         s.manage(nodes(1), &latest_plan("1")).await;
         make_history(s).await;
+        for round in 1..=12 {
+            let target = format!("{{kubeletVersion: 1.{round}.0}}");
+            let selector = "{matchLabels: {pool: absent}}";
+            let upgrade = format!(
+                "{{kind: NodeUpgrade, name: k8s, nodeSelector: {selector}, target: {target}}}"
+            );
+            s.lockstep.apply(&upgrade).await;
+            s.lockstep.finished("k8s").await;
+        }
         let old = s.lockstep.hold(asked("old")).await;
         s.lockstep.settle(&old).await;
         // The checker is not to ask for what is about to be deleted.
@@ -72,8 +81,9 @@ fn old_records_go_and_what_is_needed_stays() {
         let revisions = "SELECT serial::text FROM revisions WHERE serial < 8 ORDER BY 1";
         until("a sweep", async || list(revisions).await, |left| left == &["1", "2", "6", "7"])
             .await;
-        let versions = "SELECT number::text FROM plan_versions WHERE number < 9 ORDER BY 1";
-        assert_eq!(list(versions).await, ["1", "7", "8"]);
+        let versions = "SELECT plan || number FROM plan_versions
+            WHERE number < CASE plan WHEN 'k8s' THEN 4 ELSE 9 END ORDER BY 1";
+        assert_eq!(list(versions).await, ["agent1", "agent7", "agent8", "k8s3"]);
         assert_eq!(list("SELECT id FROM requests").await, ["recent"]);
         assert_eq!(s.lockstep.events().await[..events.len()], events);
         assert_eq!(s.lockstep.audited("RevisionPruned").await.len(), 3);

@@ -21,7 +21,7 @@ use crate::{
     START, Sim,
     cluster::{NODES, PODS},
     seconds,
-    specs::{SETS, ZONE, all_latest, labelled, reboot, window},
+    specs::{FIRST, SETS, ZONE, all_latest, labelled, reboot, window},
 };
 
 pub const NET: &str = SETS[0];
@@ -229,6 +229,48 @@ fn a_node_that_rejects_pods_while_it_shuts_down_gets_no_deletes_and_no_blame() {
     ["n0", "n2"].iter().for_each(|node| sim.mend(&(*node).into()));
     sim.until(|sim| sim.is_finished() && sim.running(&second) == 3);
     assert!(!sim.reached.contains("RolloutFailed"));
+}
+
+#[test]
+fn a_phase_with_no_node_skips_its_soak_but_not_its_approval() {
+    let (selector, soak) = (labelled("pool", "absent"), seconds(24 * HOUR));
+    let lab = Phase { name: "lab".into(), selector, approvals: 1, soak, ..Phase::default() };
+    let phases = vec![lab, Phase::default()];
+    let mut sim = Sim::enrolled(2, 0, RolloutPolicy { phases, ..RolloutPolicy::default() });
+    let second = sim.push(NET, "good");
+    sim.until(|sim| sim.rollout().state == RolloutState::NeedsApproval);
+    assert_eq!(sim.running(&second), 0);
+    assert!(sim.approve("net", "lab", None));
+    sim.until(|sim| sim.is_finished() && sim.running(&second) == 2);
+}
+
+#[test]
+fn a_pod_that_a_reboot_left_succeeded_is_unavailable_and_returns_on_its_revision() {
+    let mut sim = Sim::enrolled(2, 0, RolloutPolicy::default());
+    sim.pause("net");
+    sim.push(NET, "good");
+    sim.run_for(5);
+    let ended = sim.pod_on("n0").unwrap();
+    sim.cluster.edit_pod(&ended, |daemon| daemon.pod.health = Health::Finished);
+    sim.deliver(PODS, usize::MAX);
+    sim.pass();
+    assert!(sim.rollout().unavailable.values().flatten().map(|node| &**node).eq(["n0"]));
+
+    sim.until(|sim| sim.rollout().unavailable.is_empty());
+    let pod = &sim.cluster.pods[&sim.pod_on("n0").unwrap()];
+    assert!(pod.pod.uid != ended && *pod.runs == *FIRST);
+}
+
+#[test]
+fn a_budget_that_has_only_a_claim_left_is_not_over_its_limit() {
+    let mut sim = Sim::enrolled(1, 0, RolloutPolicy::default());
+    let claim = sim.claim("n0", Target::default(), |_| ());
+    sim.until(|sim| sim.stage(claim) == Some(Stage::Held));
+    sim.cluster.leave(&"n0".into());
+    sim.run_for(2);
+    let default = Budget::default();
+    let usage = sim.status().ledger.as_ref().unwrap().usage(&default.name);
+    assert_eq!((usage.nodes, usage.down.len(), usage.limit(default.max_down)), (0, 1, 1));
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! A rule that comes before those of every plan version.
 
+use sqlx::{Connection, PgConnection};
+
 use super::prelude::*;
 
 const PATCHED: &str = "agent:1.1";
@@ -44,6 +46,11 @@ fn a_hotfix_skips_phases_keeps_to_the_budget_and_leaves_a_paused_rollout_paused(
         s.lockstep.failed(PLAN).await;
         s.lockstep.node_waits("e2", "HotfixFailing").await;
         assert_eq!(s.nodes_on(BROKEN).await, ["e1"]);
+        let mut sql = PgConnection::connect(&s.postgres.url()).await.unwrap();
+        let notices =
+            sqlx::query_scalar("SELECT message FROM outbox WHERE action = 'HotfixFailed'");
+        let notices: Vec<String> = notices.fetch_all(&mut sql).await.unwrap();
+        assert!(matches!(&notices[..], [only] if only.contains("e1")), "{notices:?}");
         s.lockstep.cli("delete hotfix overflow").await.ok();
         s.reach(Planned::all(V1)).await;
 

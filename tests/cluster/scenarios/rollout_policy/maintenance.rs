@@ -113,8 +113,9 @@ fn a_claim_sets_and_clears_its_own_conditions_and_no_others() {
 #[test]
 fn unavailable_pods_are_counted_and_named_by_cause() {
     scenario(async |s| {
+        s.kubelets.set_heartbeat_interval(std::time::Duration::from_secs(10));
         let named = ["claimed", "down-1", "down-2", "down-3", "halting", "repair-1", "repair-2"];
-        s.manage(named.map(new_node).into_iter().chain(nodes(5)), &latest_plan("2")).await;
+        s.manage(named.map(new_node).into_iter().chain(nodes(93)), &latest_plan("2")).await;
         s.lockstep.hold(on("claimed")).await;
         for node in ["repair-1", "repair-2"] {
             set_condition(s, node, MAINTENANCE, "True").await;
@@ -128,12 +129,12 @@ fn unavailable_pods_are_counted_and_named_by_cause() {
         s.expect(Planned::all(V2).or(V1).max_unavailable(2)).await;
         s.kubelets.set_image_behaviour(V2, Outcome::NeverReady);
         s.cluster.install(&agent(V2)).await;
-        until("two new pods", async || s.nodes_on(V2).await, |on| *on == ["n1", "n2"]).await;
+        until("two new pods", async || s.nodes_on(V2).await, |on| *on == ["n1", "n10"]).await;
         s.kubelets.set_node_behaviour("n1", Outcome::CrashLoop);
         let rollout = s.lockstep.failed(PLAN).await;
         let groups = rollout.unavailable.iter().map(|g| (g.cause(), g.count, g.nodes.join(" ")));
         let wanted = [
-            (Cause::Updating, 1, "n2"),
+            (Cause::Updating, 1, "n10"),
             (Cause::Failing, 1, "n1"),
             (Cause::Claimed, 1, "claimed"),
             (Cause::Maintenance, 2, "repair-1 repair-2"),
