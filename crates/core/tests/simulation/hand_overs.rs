@@ -142,7 +142,8 @@ fn a_kept_pod_does_not_come_back_on_a_hotfix_that_was_deleted() {
     sim.until(Sim::has_failed);
 
     sim.roll_back("net");
-    sim.until(|sim| sim.running(&FIRST.into()) == 1 && sim.running(&bad) == 0);
+    sim.until(|sim| sim.rollout().state == RolloutState::RolledBack);
+    assert_eq!(&*sim.successor_on("n0"), FIRST);
 }
 
 #[test]
