@@ -70,6 +70,15 @@ CREATE TABLE plans (
     PRIMARY KEY (cluster, name)
 );
 
+-- The last version of each name that was deleted. The next goes on from it, since approvals name one.
+CREATE TABLE deleted_plans (
+    cluster integer NOT NULL REFERENCES clusters,
+    name text NOT NULL,
+    number integer NOT NULL,
+    finished boolean NOT NULL,
+    PRIMARY KEY (cluster, name)
+);
+
 CREATE TABLE plan_versions (
     cluster integer NOT NULL,
     plan text NOT NULL,

@@ -71,6 +71,7 @@ pub(super) async fn enroll(call: &Mutation, set: &str) -> Result<v1::EnrollRespo
     draft.add(&[v1::Document { kind: Some(Kind::Plan(plan.clone())) }]).await?;
 
     let mut tx = draft.write().await?;
+    let version = draft.response.results.first().map_or(0, |applied| applied.version);
     let mut warnings = draft.response.warnings;
     if was_on_delete {
         tx.set_paused(name, Some(&call.actor)).await?;
@@ -86,7 +87,7 @@ pub(super) async fn enroll(call: &Mutation, set: &str) -> Result<v1::EnrollRespo
         ));
     }
     let response = v1::EnrollResponse {
-        plan: Some(v1::Plan { status: Some(v1::PlanStatus { version: 1, rules: vec![] }), ..plan }),
+        plan: Some(v1::Plan { status: Some(v1::PlanStatus { version, rules: vec![] }), ..plan }),
         warnings,
         advice,
         outcome: ApplyOutcome::Created.into(),

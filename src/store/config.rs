@@ -227,10 +227,18 @@ impl Transaction {
         Ok(())
     }
 
-    /// Deletes a plan or a node upgrade, with its versions and slots.
+    /// Deletes a plan or a node upgrade, with its versions and slots. Its last number is kept.
     pub async fn delete_plan(&mut self, plan: &PlanName) -> Result<()> {
         self.let_go(plan, std::iter::empty()).await?;
-        let query = sqlx::query("DELETE FROM plans WHERE cluster = $1 AND name = $2");
+        let query = sqlx::query(
+            "WITH remembered AS (
+                 INSERT INTO deleted_plans (cluster, name, number, finished)
+                 SELECT cluster, plan, number, finished_at IS NOT NULL FROM plan_versions
+                 WHERE cluster = $1 AND plan = $2 ORDER BY number DESC LIMIT 1
+                 ON CONFLICT (cluster, name)
+                 DO UPDATE SET number = excluded.number, finished = excluded.finished)
+             DELETE FROM plans WHERE cluster = $1 AND name = $2",
+        );
         query.bind(self.cluster).bind(&**plan).execute(&mut *self.sql).await?;
         Ok(())
     }

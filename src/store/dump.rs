@@ -6,10 +6,11 @@ use sqlx::{AssertSqlSafe, types::Json};
 use super::{Result, Store, Transaction, commit};
 
 /// The tables that are taken whole. Each refers only to those before it.
-const TABLES: [&str; 8] = [
+const TABLES: [&str; 9] = [
     "revisions",
     "documents",
     "plans",
+    "deleted_plans",
     "plan_versions",
     "daemon_sets",
     "hotfixes",

@@ -9,7 +9,7 @@ use lockstep_core::{
     plan::{Follow, Meaning, Plan, Slot, Version},
     position::Position,
     revision::{Alias, Revision, Template},
-    rollout::{Course, Orders, Place, Rollout, Signature},
+    rollout::{Course, Deleted, Orders, Place, Rollout, Signature},
     stored::Stored,
     upgrade::Upgrade,
 };
@@ -40,6 +40,7 @@ struct Rows {
     revisions: Vec<RevisionRow>,
     documents: Vec<DocumentRow>,
     plans: Vec<PlanRow>,
+    deleted_plans: Vec<DeletedRow>,
     plan_versions: Vec<VersionRow>,
     daemon_sets: Vec<MemberRow>,
     hotfixes: Vec<HotfixRow>,
@@ -70,6 +71,13 @@ struct PlanRow {
     name: PlanName,
     kind: String,
     paused_by: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct DeletedRow {
+    name: PlanName,
+    number: u32,
+    finished: bool,
 }
 
 #[derive(Deserialize)]
@@ -134,6 +142,9 @@ impl Dump {
         }
         for row in rows.claims {
             stored.put_claim(row.read()?);
+        }
+        for DeletedRow { name, number, finished } in rows.deleted_plans {
+            stored.deleted.insert(name, Deleted { number, finished });
         }
         add_versions(&mut stored, rows.plans, rows.plan_versions)?;
         for MemberRow { name, plan, joined } in rows.daemon_sets {

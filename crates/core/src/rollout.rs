@@ -110,7 +110,7 @@ pub struct Course {
 /// A rollout.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Rollout {
-    /// The number of its version, from 1, which is also its ID.
+    /// The number of its version, which is also its ID. They go on from a deleted one of its name.
     pub number: u32,
     /// What made the version.
     pub cause: String,
@@ -135,6 +135,15 @@ impl Rollout {
     pub fn has_passed(&self, phase: usize) -> bool {
         self.finished_at.is_some() || self.course.as_ref().is_some_and(|c| c.phase > phase)
     }
+}
+
+/// What is remembered of the last rollout of a plan or node upgrade that was deleted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Deleted {
+    /// Its ID.
+    pub number: u32,
+    /// Whether it had finished.
+    pub finished: bool,
 }
 
 /// A node's place in a rollout.
@@ -201,6 +210,8 @@ pub struct History<'a> {
     pub earlier: Vec<Entry<'a>>,
     /// Who paused it.
     pub paused_by: Option<&'a str>,
+    /// The rollout that had its name before all of these.
+    pub deleted: Option<Deleted>,
 }
 
 impl<'a> History<'a> {
@@ -238,6 +249,9 @@ impl<'a> History<'a> {
             Some(id) if id > number => {
                 return Err(Invalid(format!("there is no rollout {id}; the newest is {number}")));
             }
+            Some(id) if self.deleted.is_some_and(|deleted| id <= deleted.number) => {
+                return Err(Invalid(format!("rollout {id} was deleted; the newest is {number}")));
+            }
             Some(id) if id < number => {
                 let cause = &newest.rollout.cause;
                 return Err(Invalid(format!("rollout {id} was superseded by {number} ({cause})")));
@@ -270,11 +284,14 @@ impl<'a> History<'a> {
             self.earlier.iter().rev().take_while(|e| e.rollout.finished_at.is_none());
         let was_waiting =
             |e: &&Entry<'_>| is_consent || position(e).is_some_and(|at| !e.rollout.has_passed(at));
-        match superseded.find(was_waiting) {
+        let none_has_finished = self.earlier.iter().all(|e| e.rollout.finished_at.is_none());
+        let cut_short = self.deleted.filter(|deleted| !deleted.finished && none_has_finished);
+        let waiting = superseded.find(was_waiting).map(|entry| entry.rollout.number);
+        match waiting.or(cut_short.map(|deleted| deleted.number)) {
             Some(other) if id.is_none() => Err(Invalid(format!(
-                "rollout {number} ({}) superseded {} before the phase {phase} had finished. Look at \
+                "rollout {number} ({}) superseded {other} before the phase {phase} had finished. Look at \
                  what it changes, and approve it with --rollout {number}",
-                newest.rollout.cause, other.rollout.number
+                newest.rollout.cause
             ))),
             _ => Ok(name),
         }

@@ -11,7 +11,7 @@ use crate::{
     names::{ClaimId, DaemonSetRef, PlanName},
     plan::{Plan, Version},
     revision::Catalog,
-    rollout::{History, Rollout, Signature},
+    rollout::{Deleted, History, Rollout, Signature},
     upgrade::Upgrade,
     write::Write,
 };
@@ -23,6 +23,8 @@ pub struct Stored {
     pub plans: BTreeMap<PlanName, Plan>,
     /// The node upgrades.
     pub upgrades: BTreeMap<PlanName, Upgrade>,
+    /// The last rollout of each name that has been deleted.
+    pub deleted: BTreeMap<PlanName, Deleted>,
     /// The revisions of each DaemonSet.
     pub catalogs: BTreeMap<DaemonSetRef, Catalog>,
     /// The budgets.
@@ -42,7 +44,14 @@ impl Stored {
     /// The versions of the plan or node upgrade with this name.
     pub fn history(&self, name: &str) -> Option<History<'_>> {
         let of_plan = self.plans.get(name).map(Plan::history);
-        of_plan.or_else(|| self.upgrades.get(name).map(Upgrade::history))
+        let history = of_plan.or_else(|| self.upgrades.get(name).map(Upgrade::history))?;
+        Some(History { deleted: self.deleted.get(name).copied(), ..history })
+    }
+
+    /// The number of the next version with this name. None is used twice, since an approval names it.
+    pub fn next_number(&self, name: &str) -> u32 {
+        let newest = self.history(name).map(|history| history.newest.rollout.number);
+        newest.or(self.deleted.get(name).map(|last| last.number)).unwrap_or_default() + 1
     }
 
     /// The key of the startup taint, which all plans that have one share.

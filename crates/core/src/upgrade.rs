@@ -50,6 +50,7 @@ impl Upgrade {
             newest: entry(&self.spec, &self.rollout),
             earlier: self.earlier.iter().map(|(spec, rollout)| entry(spec, rollout)).collect(),
             paused_by: self.paused_by.as_deref(),
+            deleted: None,
         }
     }
 

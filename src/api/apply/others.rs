@@ -60,9 +60,8 @@ impl Draft<'_> {
         let site = self.call.site.clone();
         let state = &site.read().state;
         let before = state.stored.upgrades.get(&spec.name);
-        let newest = before.map_or(0, |upgrade| upgrade.rollout.number);
         if !is_news {
-            return Ok(newest);
+            return Ok(before.map_or(0, |upgrade| upgrade.rollout.number));
         }
         if state.stored.plans.contains_key(&spec.name) {
             return Err(name_taken(at, "plan").into());
@@ -90,8 +89,9 @@ impl Draft<'_> {
         if let Some(before) = before {
             self.warn_of_weakening(&spec.name, before.history().policy_in_force(), &spec.rollout);
         }
-        self.upgrades.push((written, newest + 1));
-        Ok(newest + 1)
+        let number = state.stored.next_number(&spec.name);
+        self.upgrades.push((written, number));
+        Ok(number)
     }
 
     pub(super) fn warn_of_weakening(

@@ -62,10 +62,9 @@ impl Draft<'_> {
         at: &At,
     ) -> Result<u32> {
         let site = self.call.site.clone();
-        let newest = site.look(|state, _| state.stored.plans.get(&spec.name).map(Plan::number));
-        let newest = newest.unwrap_or_default();
         if !is_news {
-            return Ok(newest);
+            let newest = site.look(|state, _| state.stored.plans.get(&spec.name).map(Plan::number));
+            return Ok(newest.unwrap_or_default());
         }
         if site.look(|state, _| state.stored.upgrades.contains_key(&spec.name)) {
             return Err(super::others::name_taken(at, "node upgrade").into());
@@ -117,7 +116,7 @@ impl Draft<'_> {
             self.response.warnings.push(Reason::HeldBack { daemon_set: set.clone() }.to_string());
         }
         let default_version = before.map_or(0, Plan::version_for_new_nodes);
-        let number = newest + 1;
+        let number = state.stored.next_number(&spec.name);
         self.versions.push(NewVersion {
             spec: plan,
             number,

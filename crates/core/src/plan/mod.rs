@@ -202,12 +202,14 @@ impl Plan {
             newest: self.newest.entry(),
             earlier: self.earlier.values().map(Version::entry).collect(),
             paused_by: self.paused_by.as_deref(),
+            deleted: None,
         }
     }
 
     /// What a new node follows: the last version that is known to be good, or the first.
     pub fn version_for_new_nodes(&self) -> u32 {
-        self.versions().find(|version| version.is_good()).map_or(1, |good| good.rollout.number)
+        let first = self.earlier.values().next().unwrap_or(&self.newest);
+        self.versions().find(|version| version.is_good()).unwrap_or(first).rollout.number
     }
 
     /// The version that `node` follows.

@@ -138,5 +138,20 @@ fn an_approval_is_neither_inherited_nor_edited_away() {
         s.expect(Planned::all(V1).or(V3)).await;
         s.cluster.install(&agent(V1)).await;
         s.finish(Planned::all(V1)).await;
+
+        // A plan that is deleted while it waits leaves no ID for the next to take, also in a restart.
+        s.lockstep.apply(&guarded).await;
+        let deleted = s.lockstep.awaits_approval(PLAN, "rest").await.version;
+        s.lockstep.cli("delete plan agent").await.ok();
+        s.lockstep.crash_and_restart().await;
+        s.lockstep.apply(&guarded).await;
+        assert_eq!(s.lockstep.awaits_approval(PLAN, "rest").await.version, deleted + 1);
+        for (number, words) in [(1, "was deleted"), (deleted, "was deleted"), (0, "--rollout")] {
+            let result = s.lockstep.try_approve(&first, approval(PLAN, "rest", number)).await;
+            refused(result, Code::Aborted, words);
+        }
+        // Until a version has finished, a new node follows the first.
+        s.add_nodes([new_node("n5")]).await;
+        s.runs("n5", V1).await;
     });
 }
