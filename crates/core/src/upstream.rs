@@ -127,7 +127,8 @@ impl Upstream {
                 break;
             }
         }
-        lacking.map_or_else(|| self.is(change, same), Err)
+        let nearest = versions.iter().find(|version| version.is(change, Match::Images).is_ok());
+        lacking.map_or_else(|| nearest.unwrap_or(&self).is(change, same), Err)
     }
 
     /// Checks that it has not dropped this change for what there was `before`, as `helm rollback`
