@@ -1,6 +1,7 @@
 //! Hotfixes, node upgrades and budgets.
 
 use lockstep_core::{
+    observed::Node,
     plan::Hotfix,
     policy::{CONSENT_PHASE, RolloutPolicy},
     preview::hotfixed,
@@ -39,6 +40,12 @@ impl Draft<'_> {
         let rules =
             state.plan_of(&hotfix.daemon_set).and_then(|p| p.newest.spec.rules(&hotfix.daemon_set));
         let strategy = rules.map(|rules| rules.hand_over.strategy).unwrap_or_default();
+        // It comes before the documents of the same file, whose changes are noted already.
+        self.response.changes.retain(|change| {
+            let is_selected = |node: &Node| hotfix.selector.matches(&node.facts);
+            change.daemon_set != *hotfix.daemon_set
+                || !state.nodes.get(&*change.node).is_some_and(is_selected)
+        });
         for pod in hotfixed(state, &hotfix, &found.catalog) {
             self.note_change(pod, &rule, strategy, &found.catalog, revision);
         }

@@ -39,6 +39,10 @@ fn a_hotfix_skips_phases_keeps_to_the_budget_and_leaves_a_paused_rollout_paused(
             s.lockstep.try_apply(&hotfix(PATCHED).replace(good, bad)).await.exits(1, &[field]);
         }
 
+        // Beside a plan, a dry run gives its pods to it alone.
+        let both = format!("{}---\n{}", hotfix(PATCHED), latest_plan("2"));
+        s.lockstep.dry_run(&both).await.exits(0, &["3 pods on 3 nodes", "hotfix/overflow"]);
+
         // One that fails gets no further than its first node, and deleting it mends that.
         s.expect(on_the_edge(BROKEN).or(V1)).await;
         s.kubelets.set_image_behaviour(BROKEN, Outcome::CrashLoop);
