@@ -91,7 +91,7 @@ fn a_split_daemon_set_survives_dry_runs_edits_and_the_deletion_of_its_plan() {
         // Natively, RollingUpdate would now replace the old node's pod.
         s.cluster.install(&agent(V2)).await;
         assert_eq!(s.cluster.strategy(AGENT).await, "OnDelete");
-        let mut kubectl = process::program(s.cluster.kubectl().await);
+        let mut kubectl = process::program(s.cluster.plane().await.kubectl());
         let rolling = json!({"spec": {"updateStrategy": {"type": "RollingUpdate"}}}).to_string();
         kubectl.arg("--kubeconfig").arg(s.cluster.admin_kubeconfig());
         kubectl.args(["patch", "daemonset/agent", "--dry-run=server", "-p", &rolling]);
