@@ -24,6 +24,21 @@ const LEADER_PATIENCE: Duration = Duration::from_secs(8);
 /// The same for a change to a claim, whose holder has a lease running.
 const CLAIM_PATIENCE: Duration = Duration::from_secs(1);
 
+/// What the stored part of the state rests on. It only moves down this list.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Basis {
+    /// Nothing has been read yet.
+    #[default]
+    Unread,
+    /// Of the database and the cluster, one is out of reach and the other knows nothing of this
+    /// service.
+    Baseless,
+    /// A database that could not be compared with the cluster.
+    Unchecked,
+    /// The cluster's copy, or a database that was compared with it.
+    Believed,
+}
+
 /// The reconciler's state, which only it changes.
 #[derive(Debug, Default)]
 pub struct Mirror {
@@ -31,20 +46,10 @@ pub struct Mirror {
     pub state: State,
     /// How far what is stored had come.
     pub position: Position,
-    /// Whether that is the cluster's own: from its copy, or from a database that was compared with it.
-    pub is_believed: bool,
-    /// Why the database must not be used.
+    /// Where that came from.
+    pub basis: Basis,
+    /// Why the database must not be used, whatever the state came from.
     pub mismatch: Option<Mismatch>,
-    /// Whether, of the database and the cluster, one was out of reach and the other knew nothing of
-    /// this service.
-    pub is_baseless: bool,
-}
-
-impl Mirror {
-    /// Whether nothing stored has been read yet, from Postgres or from the copy.
-    pub fn is_empty(&self) -> bool {
-        self.position == Position::default()
-    }
 }
 
 /// What has to be read from Postgres again.
@@ -122,15 +127,7 @@ impl Site {
     pub fn is_ready(&self) -> bool {
         let is_served = self.endpoint.borrow().is_some();
         let mirror = self.read();
-        is_served && mirror.is_believed && mirror.state.was_synced()
-    }
-
-    /// Waits until they can, and says whether that was in time.
-    pub async fn becomes_ready(&self, limit: Duration) -> bool {
-        let mut news = self.status.subscribe();
-        timeout(limit, async { while !self.is_ready() && news.changed().await.is_ok() {} })
-            .await
-            .is_ok()
+        is_served && mirror.basis == Basis::Believed && mirror.state.was_synced()
     }
 
     /// An error of the API server, fit for logs and viewers. It may quote a template, or a
@@ -171,11 +168,15 @@ impl Site {
         look(&self.read().state, &status)
     }
 
-    /// Waits until `test` holds after a pass, and says whether it did in time.
-    pub async fn wait(&self, limit: Duration, test: impl Fn(&State, &Status) -> bool) -> bool {
+    /// Waits until `holds` after a pass, and says whether that was in time.
+    pub async fn until(&self, limit: Duration, holds: impl Fn() -> bool) -> bool {
         let mut passes = self.status.subscribe();
-        let waiting = async { while !self.look(&test) && passes.changed().await.is_ok() {} };
-        timeout(limit, waiting).await.is_ok()
+        timeout(limit, async { while !holds() && passes.changed().await.is_ok() {} }).await.is_ok()
+    }
+
+    /// The same for a test of the state and the status.
+    pub async fn wait(&self, limit: Duration, test: impl Fn(&State, &Status) -> bool) -> bool {
+        self.until(limit, || self.look(&test)).await
     }
 
     /// Has those who [wait](Self::wait) look again.
@@ -189,10 +190,10 @@ impl Site {
     }
 
     /// Brings the state up to what Postgres holds, whichever replica put it there.
-    pub async fn catch_up(&self) -> store::Result<()> {
+    pub async fn catch_up(&self, limit: Duration) -> store::Result<()> {
         let (done, answer) = oneshot::channel();
         _ = self.inbox.send(Message::Read(done));
-        answer.await.map_err(|_| store::Error::Timeout)
+        timeout(limit, answer).await.ok().and_then(Result::ok).ok_or(store::Error::Timeout)
     }
 
     /// Tells the reconciler of an event.

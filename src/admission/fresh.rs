@@ -33,7 +33,7 @@ pub(super) async fn read(
             let lacks_plans = found.serial > known.serial;
             if lacks_plans || !site.is_leader() && found.decisions > known.decisions {
                 let patience = if lacks_plans { CATCH_UP } else { PATIENCE };
-                _ = timeout(patience, site.catch_up()).await;
+                _ = site.catch_up(patience).await;
             }
             if site.read().position.serial < found.serial { Err(behind()) } else { Ok(version) }
         }

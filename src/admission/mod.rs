@@ -60,7 +60,7 @@ impl FromRequestParts<(Arc<Keyring>, Arc<Args>)> for Call {
         let path = segments.iter().flatten().next().map_or("", |(_, path)| path);
         let (authority, site) = keyring.find(path).ok_or((StatusCode::NOT_FOUND, ""))?;
         // Until then it knows of no plan, and would let every pod through as it is.
-        if !site.becomes_ready(START_PATIENCE).await {
+        if !site.until(START_PATIENCE, || site.is_ready()).await {
             return Err((StatusCode::SERVICE_UNAVAILABLE, "this replica has not read the plans"));
         }
         Ok(Self { site, key: authority.key, args: args.clone() })

@@ -41,7 +41,10 @@ use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 use tower_http::trace::TraceLayer;
 
-use crate::{convert::At, site::Site};
+use crate::{
+    convert::At,
+    site::{Changed, Site},
+};
 
 /// A health check needs no token, so it gets no room.
 const MAX_PROBE_BYTES: usize = 1024;
@@ -82,14 +85,13 @@ impl Api {
     async fn fresh_site(&self, cluster: &str) -> Result<(&Arc<Site>, Result<()>)> {
         let site = self.site(cluster)?;
         // Even the leader hears late of a change whose replica failed just after storing it.
-        let freshen = async {
-            if site.is_leader() {
-                site.catch_up().await
-            } else {
-                site.refresh(crate::site::Changed::Nothing).await
-            }
+        let is_fresh = if site.is_leader() {
+            site.catch_up(FRESHEN).await.is_ok()
+        } else {
+            let told = tokio::time::timeout(FRESHEN, site.refresh(Changed::Nothing));
+            matches!(told.await, Ok(Ok(())))
         };
-        if matches!(tokio::time::timeout(FRESHEN, freshen).await, Ok(Ok(()))) || site.is_leader() {
+        if is_fresh || site.is_leader() {
             return Ok((site, Ok(())));
         }
         let message = "this replica can't tell whether it is up to date, since the database or the \

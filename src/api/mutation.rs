@@ -93,8 +93,7 @@ impl Mutation {
     /// Brings the state up to what other replicas have stored.
     pub async fn catch_up(&self) -> Result<()> {
         self.check_database()?;
-        let answer = tokio::time::timeout(CATCH_UP, self.site.catch_up()).await;
-        Ok(answer.unwrap_or(Err(crate::store::Error::Timeout))?)
+        Ok(self.site.catch_up(CATCH_UP).await?)
     }
 
     /// What the request was answered before, if it was.

@@ -14,6 +14,7 @@ use super::{
 };
 use crate::{
     cluster::{self, Cluster, Registrar},
+    site::Basis,
     store::{self, Dump},
 };
 
@@ -72,14 +73,14 @@ impl Replica {
                 return Err(cluster::Error::Foreign.into());
             }
             Ok((None, _)) => {}
-            Err(_) if site.read().is_empty() => {}
+            Err(_) if site.read().basis < Basis::Unchecked => {}
             Err(_) => position.covers(&known)?,
         }
         self.clock = Clock::at(snapshot.now);
         if surveyed.is_ok() {
             site.mirror.write().mismatch = None;
         }
-        self.adopt(snapshot, surveyed.is_ok());
+        self.adopt(snapshot, if surveyed.is_ok() { Basis::Believed } else { Basis::Unchecked });
         let (copy, registrar) = surveyed?;
         if self.trouble.take().is_some() {
             tracing::info!("the database and the cluster are in order again");
@@ -111,7 +112,9 @@ impl Replica {
             _ => self.fall_back_on_copy(mismatch).await,
         };
         match looked {
-            Ok(()) if site.read().is_empty() => site.mirror.write().is_baseless = true,
+            Ok(()) if site.read().basis == Basis::Unread => {
+                site.mirror.write().basis = Basis::Baseless
+            }
             Ok(()) => {}
             Err(error) => tracing::debug!(%error, "can't read the cluster's copy"),
         }
@@ -140,14 +143,17 @@ impl Replica {
     /// Takes the plans from the cluster's copy, if that has something that the state lacks.
     async fn fall_back_on_copy(&mut self, mismatch: Option<Mismatch>) -> Result<()> {
         let site = self.site.clone();
-        let known = site.read().position;
+        let (known, is_doubted) = {
+            let mirror = site.read();
+            (mirror.position, mirror.basis != Basis::Believed)
+        };
         let copy = self.meanwhile(from_cluster(site.cluster.copied_position())).await?;
         // Without a verdict on the database, a copy of another history may be the stale one.
         let is_news = |copy: Position| match known.covers(&copy) {
-            Ok(()) => !site.read().is_believed,
+            Ok(()) => is_doubted,
             Err(Mismatch::Behind) => true,
             Err(Mismatch::Foreign) => {
-                !site.read().is_believed || mismatch.is_some() || copy.continues(known.lineage)
+                is_doubted || mismatch.is_some() || copy.continues(known.lineage)
             }
         };
         if copy.is_some_and(is_news)
@@ -155,7 +161,7 @@ impl Replica {
                 self.meanwhile(from_cluster(site.cluster.read_copy())).await?
         {
             tracing::warn!("answering admissions from the cluster's copy of the plans");
-            self.adopt(Dump { position, json }.load()?, true);
+            self.adopt(Dump { position, json }.load()?, Basis::Believed);
         }
         Ok(())
     }

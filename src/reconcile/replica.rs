@@ -11,7 +11,7 @@ use tokio::{
 
 use super::{Result, attach::Trouble, from_database};
 use crate::{
-    site::{Changed, Message, Site},
+    site::{Basis, Changed, Message, Site},
     store::{self, Database, Glance, Signal, Snapshot},
 };
 
@@ -158,9 +158,10 @@ impl Replica {
         }
     }
 
-    pub fn adopt(&mut self, snapshot: Snapshot, is_believed: bool) {
+    pub fn adopt(&mut self, snapshot: Snapshot, basis: Basis) {
         self.change([Event::Loaded(Box::new(snapshot.stored))], Some(snapshot.position));
-        if is_believed && !std::mem::replace(&mut self.site.mirror.write().is_believed, true) {
+        if basis > self.site.read().basis {
+            self.site.mirror.write().basis = basis;
             self.site.wake_waiters();
         }
     }
@@ -180,7 +181,7 @@ impl Replica {
             // The database may have been swapped or restored behind a connection that stayed up.
             snapshot.position.covers(&site.read().position)?;
             self.clock = Clock::at(snapshot.now);
-            self.adopt(snapshot, true);
+            self.adopt(snapshot, Basis::Believed);
         } else if !claims.is_empty() {
             let claims = self.query(site.store.claims(&claims)).await?;
             self.apply(claims.into_iter().map(|claim| Event::Claim(Box::new(claim))));

@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use futures::future::{join_all, select_all};
 use lockstep_core::{Reason, status::Status};
 
-use crate::site::Site;
+use crate::site::{Basis, Site};
 
 const FIRST_READ: Duration = Duration::from_secs(120);
 /// Once one cluster is up, how long the API waits for those that have not answered at all.
@@ -29,15 +29,13 @@ fn obstacle(status: &Status) -> Option<String> {
 
 /// Waits until a site is read, or can't be for now.
 async fn settle(site: &Site) {
-    let mut news = site.status.subscribe();
     let is_stuck = || {
         let is_unreachable = |reason: &Reason| matches!(reason, Reason::ClusterUnreachable { .. });
         let status = site.status.borrow().clone();
-        let is_baseless = site.read().is_baseless && obstacle(&status).is_some();
+        let is_baseless = site.read().basis == Basis::Baseless && obstacle(&status).is_some();
         is_baseless || status.cluster.iter().any(is_unreachable)
     };
-    let read = async { while !site.is_ready() && !is_stuck() && news.changed().await.is_ok() {} };
-    if tokio::time::timeout(FIRST_READ, read).await.is_ok() && site.is_ready() {
+    if site.until(FIRST_READ, || site.is_ready() || is_stuck()).await && site.is_ready() {
         site.wait(REGISTRATION, |_, status| status.is_guarded || obstacle(status).is_some()).await;
     }
 }
@@ -46,9 +44,7 @@ async fn settle(site: &Site) {
 /// run before: then what is down is waited for, since a restart would only delay its return.
 pub(super) async fn wait(sites: &[Arc<Site>]) -> Result<()> {
     let without_stragglers = async {
-        let is_up = async |site: &Arc<Site>| {
-            while !site.becomes_ready(FIRST_READ).await {}
-        };
+        let is_up = async |site: &Arc<Site>| site.until(Duration::MAX, || site.is_ready()).await;
         select_all(sites.iter().map(|site| Box::pin(is_up(site)))).await;
         tokio::time::sleep(STRAGGLERS).await;
         let answering = sites.iter().filter(|site| site.cluster.uid().is_some());
@@ -68,9 +64,10 @@ pub(super) async fn wait(sites: &[Arc<Site>]) -> Result<()> {
     let is_awaited = |site: &Arc<Site>| {
         let has_obstacle = obstacle(&site.status.borrow()).is_some();
         let mirror = site.read();
+        let is_read = mirror.basis >= Basis::Unchecked;
         let is_first_run =
-            site.cluster.uid().is_some() && !mirror.is_empty() && mirror.position.decisions == 0;
-        has_obstacle && !(mirror.is_baseless && mirror.is_empty()) && !is_first_run
+            site.cluster.uid().is_some() && is_read && mirror.position.decisions == 0;
+        has_obstacle && mirror.basis != Basis::Baseless && !is_first_run
     };
     if sites.iter().any(|site| site.is_ready() || is_awaited(site)) {
         return Ok(());
