@@ -56,6 +56,11 @@ impl Replica {
             return Err(surveyed.err().map_or(store::Error::Detached.into(), Setback::from));
         }
         attached?;
+        // An outage of the cluster may be long, and its rows are many.
+        let surveyed = match surveyed {
+            Err(error) if !self.is_outdated().await? => return Err(error.into()),
+            other => other,
+        };
         (self.due.reload, self.due.claims) = Default::default();
         let snapshot = self.query(store.dump()).await?.load()?;
         let position = snapshot.position;

@@ -190,6 +190,14 @@ impl Replica {
         Ok(glance)
     }
 
+    /// Whether Postgres has anything that the state lacks.
+    pub async fn is_outdated(&mut self) -> Result<bool> {
+        let site = self.site.clone();
+        let glance = self.query(site.store.glance()).await?;
+        self.notice(&glance);
+        Ok(self.due.reload || !self.due.claims.is_empty())
+    }
+
     /// Notes what other replicas have changed.
     fn notice(&mut self, glance: &Glance) {
         let mirror = self.site.read();
