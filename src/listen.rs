@@ -59,6 +59,12 @@ impl Args {
     }
 }
 
+/// Binds the address that `flag` gave.
+pub async fn bind(address: SocketAddr, flag: &str) -> Result<TcpListener> {
+    let bound = TcpListener::bind(address).await;
+    bound.with_context(|| format!("can't listen on {address}; give another address with {flag}"))
+}
+
 /// A socket that is bound, and not yet served.
 pub struct Listener {
     socket: TcpListener,
@@ -75,10 +81,7 @@ impl Listener {
             Some(files) => Some(Tls::load(files).await?),
             None => None,
         };
-        let socket = TcpListener::bind(address).await.with_context(|| {
-            format!("can't listen on {address}; give another address with --listen")
-        })?;
-        Ok(Self { socket, tls })
+        Ok(Self { socket: bind(address, "--listen").await?, tls })
     }
 
     /// Where it is bound.
