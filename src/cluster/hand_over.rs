@@ -3,7 +3,7 @@
 use k8s_openapi::api::{apps::v1::DaemonSet, coordination::v1::Lease, core::v1::Pod};
 use kube::{
     ResourceExt,
-    api::{DeleteParams, Patch, PostParams},
+    api::{DeleteParams, Patch},
 };
 use lockstep_core::{
     action::PodVersion,
@@ -17,7 +17,9 @@ use lockstep_core::{
 };
 use serde_json::{Value, json};
 
-use super::{Cluster, Error, FIELD_MANAGER, Result, patch_params, summary, unless_overtaken};
+use super::{
+    Cluster, Error, Result, patch_params, post_params, summary, unless_overtaken, unless_present,
+};
 
 /// A stand-in is a Lease that has its DaemonSet's name after this.
 pub(super) const STAND_IN_PREFIX: &str = "lockstep-surge-";
@@ -184,10 +186,6 @@ impl Cluster {
             pod["spec"][field] = spec[field].clone();
         }
         let pod = serde_json::from_value(pod).map_err(kube::Error::SerdeError)?;
-        let params = PostParams { dry_run: false, field_manager: Some(FIELD_MANAGER.into()) };
-        match self.raw::<Pod>(Some(set.namespace())).create(&params, &pod).await {
-            Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(()),
-            other => Ok(other.map(drop)?),
-        }
+        unless_present(self.raw::<Pod>(Some(set.namespace())).create(&post_params(), &pod).await)
     }
 }

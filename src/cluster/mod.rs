@@ -197,7 +197,7 @@ impl Cluster {
     ) -> Result<DynamicObject> {
         object["apiVersion"] = K::api_version(&()).into();
         object["kind"] = K::kind(&()).into();
-        let params = PostParams { dry_run: true, field_manager: Some(FIELD_MANAGER.into()) };
+        let params = PostParams { dry_run: true, ..post_params() };
         let request = kube::core::Request::new(K::url_path(&(), Some(namespace)))
             .create(&params, object.to_string().into_bytes())
             .map_err(kube::Error::BuildRequest)?;
@@ -247,6 +247,18 @@ fn unless_overtaken<T>(result: kube::Result<T>) -> Result<()> {
         Err(kube::Error::Api(status)) if status.is_not_found() || status.is_conflict() => Ok(()),
         other => Ok(other.map(drop)?),
     }
+}
+
+/// Success, also if the object was there already.
+fn unless_present<T>(result: kube::Result<T>) -> Result<()> {
+    match result {
+        Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(()),
+        other => Ok(other.map(drop)?),
+    }
+}
+
+fn post_params() -> PostParams {
+    PostParams { dry_run: false, field_manager: Some(FIELD_MANAGER.into()) }
 }
 
 fn patch_params() -> kube::api::PatchParams {

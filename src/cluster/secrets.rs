@@ -13,12 +13,12 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 use kube::{
     Api, ResourceExt,
-    api::{DeleteParams, ListParams, ObjectMeta, PostParams},
+    api::{DeleteParams, ListParams, ObjectMeta},
     runtime::watcher::watch_object,
 };
 use lockstep_core::position::Position;
 
-use super::{Cluster, Error, FIELD_MANAGER, Result, unless_overtaken};
+use super::{Cluster, Error, Result, post_params, unless_overtaken, unless_present};
 
 const AUTHORITY: &str = "lockstep-webhook";
 /// The first part of the copy, which names the others. Replacing it replaces them all at once.
@@ -94,10 +94,6 @@ fn secret(name: &str, kind: &str, data: &[(&str, &[u8])]) -> Secret {
     }
 }
 
-fn post() -> PostParams {
-    PostParams { dry_run: false, field_manager: Some(FIELD_MANAGER.into()) }
-}
-
 impl Cluster {
     fn secrets(&self) -> Api<Secret> {
         self.within(&self.namespace)
@@ -105,10 +101,7 @@ impl Cluster {
 
     /// Creates a Secret, unless someone else just has.
     async fn create_secret(&self, secret: &Secret) -> Result<()> {
-        match self.secrets().create(&post(), secret).await {
-            Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(()),
-            other => Ok(other.map(drop)?),
-        }
+        unless_present(self.secrets().create(&post_params(), secret).await)
     }
 
     /// The cluster's authority. If it has none, it gets `new`.
@@ -151,7 +144,7 @@ impl Cluster {
         if reached.covers(&furthest(&head.metadata)?).is_ok() {
             head.annotations_mut()
                 .insert(LOST_ANNOTATION.into(), serde_json::json!(reached).to_string());
-            self.secrets().replace(COPY, &post(), &head).await?;
+            self.secrets().replace(COPY, &post_params(), &head).await?;
         }
         Ok(())
     }
@@ -208,8 +201,8 @@ impl Cluster {
         ]);
         head.metadata.resource_version = old_head.and_then(|head| head.resource_version.clone());
         match old_head {
-            Some(_) => api.replace(COPY, &post(), &head).await?,
-            None => api.create(&post(), &head).await?,
+            Some(_) => api.replace(COPY, &post_params(), &head).await?,
+            None => api.create(&post_params(), &head).await?,
         };
         for name in old_rest {
             self.delete_secret(name).await?;
