@@ -107,14 +107,14 @@ impl Display {
             return std::future::pending().await;
         }
         loop {
-            self.map.set_message(map(&get::nodes(session).await?));
+            self.map.set_message(map(&get::nodes(session, None).await?));
             sleep(FRAME).await;
         }
     }
 
     /// Leaves the final map on the screen.
     pub async fn finish(&self, session: &Session) -> Result<()> {
-        let last = map(&get::nodes(session).await?);
+        let last = map(&get::nodes(session, None).await?);
         self.map.finish_and_clear();
         // The bar leaves the cursor at the end of its last line, so that one is blank.
         last.lines().chain([""]).for_each(|line| self.map.println(line));

@@ -66,7 +66,7 @@ impl Query {
     pub(super) async fn nodes(&self, session: &Session) -> Result<Vec<v1::Node>> {
         match self.name.clone() {
             Some(name) => Ok(vec![node(session, name).await?]),
-            None => filtered_nodes(session, Some(self.filters.for_nodes())).await,
+            None => nodes(session, Some(self.filters.for_nodes())).await,
         }
     }
 
@@ -106,7 +106,7 @@ impl Query {
 }
 
 /// The rollout of a plan or of a node upgrade.
-pub(crate) async fn rollout(session: &Session, name: &str) -> Result<v1::Rollout> {
+pub(in crate::cli) async fn rollout(session: &Session, name: &str) -> Result<v1::Rollout> {
     let request = v1::GetRolloutRequest { cluster: session.cluster(), name: name.into() };
     let reply = session.call(request, async |api, r| api.rollouts().get_rollout(r).await);
     required(reply.await?.rollout)
@@ -128,12 +128,8 @@ pub(super) async fn node(session: &Session, name: String) -> Result<v1::Node> {
     required(session.call(request, async |api, r| api.fleet().get_node(r).await).await?.node)
 }
 
-/// Every node, by name.
-pub(crate) async fn nodes(session: &Session) -> Result<Vec<v1::Node>> {
-    filtered_nodes(session, None).await
-}
-
-async fn filtered_nodes(
+/// The nodes that pass `filter`, by name.
+pub(crate) async fn nodes(
     session: &Session,
     filter: Option<v1::NodeFilter>,
 ) -> Result<Vec<v1::Node>> {

@@ -8,7 +8,9 @@ use std::ops::ControlFlow::Break;
 
 use clap::ValueEnum;
 pub(super) use fetch::clusters;
-pub(crate) use fetch::{nodes, rollout};
+#[cfg(feature = "sandbox")]
+pub(crate) use fetch::nodes;
+pub(super) use fetch::rollout;
 use filters::Filters;
 pub(super) use filters::state_argument;
 use lockstep_proto::v1;

@@ -8,6 +8,7 @@ use std::{
 
 use lockstep_proto::{Client, v1};
 use serde_json::{Value, json};
+use tonic::{Response, Streaming};
 
 use super::{Format, Kind, LISTED_EVENTS, Query, described, fetch::claim};
 use crate::cli::{
@@ -50,15 +51,11 @@ impl Query {
                 .watch_nodes(v1::WatchNodesRequest { cluster, resume_token, filter, name })
                 .await
         };
-        let mut printer = Printer::new(self, session);
-        follow(
+        self.follow_table(
             session,
             open,
             |news| news.mark.as_ref(),
-            async |news| {
-                let gone = printer.gone(news.mark, &news.nodes, news.removed);
-                printer.show(news.nodes, gone).await
-            },
+            |news| (news.nodes, news.removed),
         )
         .await
     }
@@ -107,15 +104,11 @@ impl Query {
                 .watch_rollouts(v1::WatchRolloutsRequest { cluster, resume_token, name })
                 .await
         };
-        let mut printer = Printer::new(self, session);
-        follow(
+        self.follow_table(
             session,
             open,
             |news| news.mark.as_ref(),
-            async |news| {
-                let gone = printer.gone(news.mark, &news.rollouts, news.removed);
-                printer.show(news.rollouts, gone).await
-            },
+            |news| (news.rollouts, news.removed),
         )
         .await
     }
@@ -171,6 +164,23 @@ impl Query {
             };
             outage.update(vec![]);
         }
+    }
+
+    /// Follows a watch whose messages each have some items, and the keys of those that are gone.
+    async fn follow_table<M, T: View>(
+        &self,
+        session: &Session,
+        open: impl AsyncFn(&Client, String) -> tonic::Result<Response<Streaming<M>>>,
+        mark: fn(&M) -> Option<&v1::WatchMark>,
+        changes: fn(M) -> (Vec<T>, Vec<String>),
+    ) -> Result {
+        let mut printer = Printer::new(self, session);
+        follow(session, open, mark, async |news| {
+            let (mark, (items, removed)) = (mark(&news).cloned(), changes(news));
+            let gone = printer.gone(mark, &items, removed);
+            printer.show(items, gone).await
+        })
+        .await
     }
 
     /// For what has no watch of its own: reads it again whenever something has changed.
