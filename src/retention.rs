@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
-use jiff::{SignedDuration, Span, SpanRelativeTo, Timestamp};
+use jiff::{SignedDuration, Timestamp};
 use lockstep_core::{
     claim::OURSELVES,
     names::DaemonSetRef,
@@ -16,6 +16,7 @@ use tokio::time::{sleep, timeout};
 use crate::{
     site::{Changed, Site},
     store::Aged,
+    words,
 };
 
 const INTERVAL: Duration = Duration::from_secs(600);
@@ -37,8 +38,8 @@ impl Keep {
         if text == "forever" {
             return Ok(Self(None));
         }
-        let span = text.parse::<Span>();
-        let time = span.and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours())).ok();
+        let time =
+            words::parse_duration(text).ok().and_then(|time| SignedDuration::try_from(time).ok());
         let time = time.filter(|time| HOURS.contains(&time.as_hours()));
         time.map(|time| Self(Some(time)))
             .ok_or("give an hour or more, such as 12h or 30d, or `forever`")

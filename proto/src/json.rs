@@ -26,6 +26,11 @@ pub fn methods() -> impl Iterator<Item = MethodDescriptor> {
     POOL.services().flat_map(|service| service.methods().collect::<Vec<_>>())
 }
 
+/// The HTTP path at which gRPC serves an RPC.
+pub fn path(rpc: &MethodDescriptor) -> String {
+    format!("/{}/{}", rpc.parent_service().full_name(), rpc.name())
+}
+
 /// A message as JSON.
 pub fn to_json<M: Name>(message: &M) -> Result<Value, Error> {
     let mut dynamic = DynamicMessage::new(descriptor::<M>());

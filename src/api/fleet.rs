@@ -1,7 +1,12 @@
 //! `FleetService`.
 
 use lockstep_core::{
-    State, fleet::Survey, names::object_name, observed::Node, reason::some_of, selector::label_key,
+    State,
+    fleet::Survey,
+    names::{ZONE_LABEL, object_name},
+    observed::Node,
+    reason::some_of,
+    selector::label_key,
 };
 use lockstep_proto::v1::{self, fleet_service_server::FleetService};
 use tonic::{Request, Response};
@@ -12,8 +17,6 @@ use crate::{
     site::Site,
     store::{EventFilter, EventPlace},
 };
-
-const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 
 #[tonic::async_trait]
 impl FleetService for Api {

@@ -1,7 +1,5 @@
 //! `RolloutService`.
 
-use std::collections::BTreeSet;
-
 use lockstep_core::{
     State,
     names::DaemonSetRef,
@@ -62,8 +60,7 @@ impl RolloutService for Api {
         let request = request.into_inner();
         let page = Page::<String>::new(request.page_size, &request.page_token)?;
         let (rollouts, next_page_token) = self.site(&request.cluster)?.look(|state, status| {
-            let names: BTreeSet<_> =
-                state.stored.plans.keys().chain(state.stored.upgrades.keys()).cloned().collect();
+            let names = state.stored.rollout_names();
             let rest = names.range::<str, _>(page.rest());
             page.cut(rest.filter_map(|name| show::rollout(name, state, status)), |found| {
                 found.name.clone()

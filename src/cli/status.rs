@@ -10,8 +10,9 @@ use super::{
     get::{self, Format, state_argument},
     output::{self, Line, Tone},
     session::{Session, required},
-    view, words,
+    view,
 };
+use crate::words::{self, rollouts::is_moving};
 
 /// The arguments of `status`.
 #[derive(Debug, clap::Args)]
@@ -132,10 +133,6 @@ fn headline(rollout: &v1::Rollout) -> String {
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
 
-fn is_moving(rollout: &v1::Rollout) -> bool {
-    matches!(rollout.state(), RolloutState::Progressing | RolloutState::RollingBack)
-}
-
 /// What will not get better by itself.
 fn attention(session: &Session, summary: &v1::Summary) -> Vec<Line> {
     let mut lines = Vec::new();
@@ -216,7 +213,7 @@ fn daemons(summary: &v1::Summary) -> Vec<Line> {
             vec![
                 set.daemon_set.clone(),
                 count.revision.clone(),
-                view::short_images(&count.images),
+                words::nodes::short_images(&count.images, ","),
                 format!("{}/{}", count.ready, count.nodes),
                 count.planned.to_string(),
                 words::some_of(&kubelets, kubelets.len()),

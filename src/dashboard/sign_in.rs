@@ -12,7 +12,7 @@ use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use http::{StatusCode, request::Parts};
 use maud::{DOCTYPE, html};
 use serde::Deserialize;
-use tonic::{Code, Status};
+use tonic::Status;
 
 use crate::api::auth::{
     Access, Credential,
@@ -134,12 +134,7 @@ fn finish(access: &Access, request: &Parts, next: &str, outcome: SignIn) -> Resp
 }
 
 fn page(access: &Access, next: &str, problem: Option<&Status>) -> Response {
-    let status = match problem.map(Status::code) {
-        None => StatusCode::OK,
-        Some(Code::Unauthenticated) => StatusCode::UNAUTHORIZED,
-        Some(Code::PermissionDenied) => StatusCode::FORBIDDEN,
-        Some(_) => StatusCode::SERVICE_UNAVAILABLE,
-    };
+    let status = problem.map_or(StatusCode::OK, super::visit::http_status);
     let markup = html! {
         (DOCTYPE)
         html lang="en" {

@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, convert::Infallible, time::Duration};
 use anyhow::Result;
 use console::{StyledObject, style};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
+use lockstep_core::names::ZONE_LABEL;
 use lockstep_proto::v1::{self, ClaimState};
 use tokio::time::sleep;
 
@@ -13,7 +14,6 @@ use crate::cli::{get, output, session::Session};
 
 const FRAME: Duration = Duration::from_millis(100);
 const READING_TIME: Duration = Duration::from_secs(2);
-const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 
 /// Where a node is in its upgrade.
 #[derive(Clone, Copy, PartialEq)]

@@ -10,7 +10,7 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use crate::{convert::show, site::Site};
+use crate::{convert::show, site::Site, words};
 
 /// With one of these, what a replica knows of a cluster may be out of date.
 const BLIND: [&str; 4] =
@@ -42,11 +42,6 @@ impl Scope<'_> {
             .get_or_create(&self.labels)
             .set(value.into());
     }
-}
-
-/// A value of an enum as a label: `NeedsApproval`, as the command line and reasons spell it.
-fn word(value: impl std::fmt::Debug) -> String {
-    format!("{value:?}")
 }
 
 impl Gauges {
@@ -88,7 +83,11 @@ impl Gauges {
 
 fn nodes(cluster: &mut Scope<'_>, summary: &v1::Summary) {
     for count in &summary.states {
-        cluster.with("state", &word(count.state())).set("nodes", count.nodes, "Nodes by state");
+        cluster.with("state", &words::name(count.state())).set(
+            "nodes",
+            count.nodes,
+            "Nodes by state",
+        );
     }
     for (reason, count) in summary.causes.iter().flat_map(|c| Some((c.reason.as_ref()?, c.count))) {
         let help = "Nodes by what they or their claims wait for";
@@ -122,10 +121,14 @@ fn budget_use(mut scope: Scope<'_>, budget: &v1::BudgetUse) {
 fn rollout(mut scope: Scope<'_>, rollout: &v1::Rollout) {
     for state in (1..).map_while(|number| v1::RolloutState::try_from(number).ok()) {
         let help = "1 for the state that the rollout is in";
-        scope.with("state", &word(state)).set("rollout_state", state == rollout.state(), help);
+        scope.with("state", &words::name(state)).set(
+            "rollout_state",
+            state == rollout.state(),
+            help,
+        );
     }
-    if let Some(phase) = rollout.phases.iter().find(|p| p.state() != v1::PhaseState::Finished) {
-        let (mut named, state) = (scope.with("phase", &phase.name), word(phase.state()));
+    if let Some((_, phase)) = words::rollouts::present_phase(rollout) {
+        let (mut named, state) = (scope.with("phase", &phase.name), words::name(phase.state()));
         named.with("state", &state).set("rollout_phase", 1, "The phase that it has come to");
     }
     scope.set("rollout_version", rollout.version, "The version that is rolled out");
@@ -134,7 +137,7 @@ fn rollout(mut scope: Scope<'_>, rollout: &v1::Rollout) {
     scope.set("rollout_slots", rollout.slots, "Slots of maxUnavailable in use");
     scope.set("rollout_max_slots", rollout.slot_limit, "How many slots there are");
     for group in &rollout.unavailable {
-        let mut cause = scope.with("cause", &word(group.cause()));
+        let mut cause = scope.with("cause", &words::name(group.cause()));
         cause.set("rollout_unavailable_nodes", group.count, "Nodes that lack a ready pod");
     }
 }
@@ -152,6 +155,6 @@ fn claim_ages<'a>(cluster: &mut Scope<'_>, claims: impl Iterator<Item = &'a Clai
     for (state, since) in earliest {
         let (age, help) =
             (now.duration_since(since), "The longest that a claim has been in a state");
-        cluster.with("state", &word(state)).set("claim_age_seconds", age.as_secs(), help);
+        cluster.with("state", &words::name(state)).set("claim_age_seconds", age.as_secs(), help);
     }
 }

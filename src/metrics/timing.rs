@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::LazyLock, time::Instant};
 
 use axum::{extract::Request, middleware::Next, response::Response};
-use lockstep_proto::{json, v1};
+use lockstep_proto::json;
 use tonic::Code;
 
 use super::{COUNTED, Requests};
@@ -14,13 +14,7 @@ const CANCELLED: &str = "Cancelled";
 
 /// The name of each RPC of the API, by its path.
 static METHODS: LazyLock<HashMap<String, String>> = LazyLock::new(|| {
-    let api = json::descriptor::<v1::Claim>().parent_pool().clone();
-    let methods = api.services().flat_map(|service| service.methods().collect::<Vec<_>>());
-    let entry = |method: prost_reflect::MethodDescriptor| {
-        let path = format!("/{}/{}", method.parent_service().full_name(), method.name());
-        (path, method.name().to_owned())
-    };
-    methods.map(entry).collect()
+    json::methods().map(|method| (json::path(&method), method.name().to_owned())).collect()
 });
 
 /// The names of gRPC's codes, by number.

@@ -36,7 +36,7 @@ impl Store {
                          AND NOT EXISTS (SELECT FROM claims WHERE (cluster, request) = ($1, r.id))
                      LIMIT $3 FOR UPDATE SKIP LOCKED)"
             }
-            // IDs rise with time, so this needs no index that every event would have to pay for.
+            // IDs rise with time, so the oldest events come first.
             Aged::Events => {
                 "DELETE FROM events WHERE cluster = $1 AND at < now() - $2 * interval '1 second'
                      AND id IN (SELECT id FROM events WHERE cluster = $1 ORDER BY id LIMIT $3)"

@@ -46,6 +46,11 @@ pub fn duration(duration: Duration) -> String {
     format!("{}{large_name}{}", seconds / large, rest.unwrap_or_default())
 }
 
+/// The same for a message's duration. Empty if there is none.
+pub fn span(span: Option<prost_types::Duration>) -> String {
+    span.and_then(|span| span.try_into().ok()).map(duration).unwrap_or_default()
+}
+
 /// A message's time, if it has a valid one.
 pub fn timestamp(time: Option<prost_types::Timestamp>) -> Option<Timestamp> {
     time.and_then(|time| Timestamp::new(time.seconds, time.nanos).ok())

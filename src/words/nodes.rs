@@ -32,3 +32,14 @@ pub fn planned(daemon: &v1::Daemon) -> String {
         format!("Rule {rule} of plan {plan}, version {version}, gives it {revision}.")
     }
 }
+
+/// Every state that a node can be in, the most urgent first.
+pub fn node_states() -> impl Iterator<Item = v1::NodeState> {
+    (1..).map_while(|number| v1::NodeState::try_from(number).ok())
+}
+
+/// Images without their registry and path, which rarely differ between revisions.
+pub fn short_images<'a>(images: impl IntoIterator<Item = &'a String>, between: &str) -> String {
+    let names = images.into_iter().filter_map(|image| image.rsplit('/').next());
+    names.collect::<Vec<_>>().join(between)
+}

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use lockstep_proto::v1::{self, PhaseState};
+use lockstep_proto::v1::{self, PhaseState, RolloutState};
 
 /// How far it has come, in a sentence.
 pub fn progress(rollout: &v1::Rollout) -> String {
@@ -22,6 +22,11 @@ pub fn summary(rollout: &v1::Rollout, state: &str) -> String {
 pub fn state(rollout: &v1::Rollout) -> String {
     let name = rollout.state().as_str_name().trim_start_matches("ROLLOUT_STATE_");
     name.to_lowercase().replace('_', " ")
+}
+
+/// Whether it is on its way, forward or back.
+pub fn is_moving(rollout: &v1::Rollout) -> bool {
+    matches!(rollout.state(), RolloutState::Progressing | RolloutState::RollingBack)
 }
 
 /// The first phase that has not finished, and its position.

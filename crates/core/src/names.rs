@@ -37,6 +37,8 @@ pub const TOLERATION_ANNOTATION: &str = "lockstep.dev/added-toleration";
 pub const STARTUP_PREFIX: &str = "startup-taint.cluster-autoscaler.kubernetes.io/";
 /// The DaemonSet controller's label for a pod's ControllerRevision.
 pub const HASH_LABEL: &str = "controller-revision-hash";
+/// The label of a node's zone.
+pub const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 
 macro_rules! name {
     ($(#[$doc:meta])* $name:ident) => {

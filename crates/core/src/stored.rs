@@ -41,6 +41,11 @@ pub struct Stored {
 }
 
 impl Stored {
+    /// The names of the plans and the node upgrades, in order.
+    pub fn rollout_names(&self) -> BTreeSet<&str> {
+        self.plans.keys().chain(self.upgrades.keys()).map(|name| &**name).collect()
+    }
+
     /// The versions of the plan or node upgrade with this name.
     pub fn history(&self, name: &str) -> Option<History<'_>> {
         let of_plan = self.plans.get(name).map(Plan::history);

@@ -91,8 +91,8 @@ async fn call(
     let message = query::request(&rpc.input(), query).map_err(Error::from)?;
     let mut request = tonic::Request::new(message);
     request.extensions_mut().insert(credential);
-    let path = format!("/{}/{}", rpc.parent_service().full_name(), rpc.name());
-    let path = PathAndQuery::try_from(path).map_err(|error| Status::internal(error.to_string()))?;
+    let path = PathAndQuery::try_from(json::path(rpc))
+        .map_err(|error| Status::internal(error.to_string()))?;
     // A router is always ready.
     let mut grpc = tonic::client::Grpc::new(itself).max_decoding_message_size(usize::MAX);
     if !rpc.is_server_streaming() {

@@ -4,7 +4,10 @@ use jiff::Timestamp;
 use lockstep_proto::v1;
 
 use super::Kind;
-use crate::cli::{Failure, Result, words};
+use crate::{
+    cli::{Failure, Result},
+    words::{self, nodes::node_states},
+};
 
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Filters", about = None, long_about = None)]
@@ -48,10 +51,10 @@ pub(super) struct Filters {
 }
 
 fn state(text: &str) -> Result<v1::NodeState, String> {
-    let all = || (1..).map_while(|number| v1::NodeState::try_from(number).ok());
-    let found = all().find(|state| words::folded(&words::name(state)) == words::folded(text));
+    let found =
+        node_states().find(|state| words::folded(&words::name(state)) == words::folded(text));
     found.ok_or_else(|| {
-        format!("give one of {}", all().map(state_argument).collect::<Vec<_>>().join(", "))
+        format!("give one of {}", node_states().map(state_argument).collect::<Vec<_>>().join(", "))
     })
 }
 

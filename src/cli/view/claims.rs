@@ -1,7 +1,5 @@
 //! Claims.
 
-use std::time::Duration;
-
 use lockstep_proto::v1;
 
 use super::{About, View};
@@ -30,7 +28,6 @@ impl View for v1::Claim {
     }
 
     fn page(&self) -> Result<Page> {
-        let ttl = self.ttl.and_then(|ttl| Duration::try_from(ttl).ok());
         Ok(Page::default()
             .field("Claim", &self.id)
             .field("Node", &self.node)
@@ -45,7 +42,7 @@ impl View for v1::Claim {
             .field("State", words::name(self.state()))
             .field("Cause", self.cause.as_ref().map(words::reason).unwrap_or_default())
             .field("Target", target::describe(self.target.as_ref()))
-            .field("TTL", ttl.map(words::duration).unwrap_or_default())
+            .field("TTL", words::span(self.ttl))
             .field("Created", words::moment(self.create_time))
             .field("Granted", words::moment(self.grant_time))
             .field("Expires", words::moment(self.expire_time))

@@ -4,7 +4,7 @@ use lockstep_proto::v1;
 
 use super::{About, View};
 use crate::cli::{Result, output::Page, target, words};
-use crate::words::nodes::{as_planned, planned, runs};
+use crate::words::nodes::{as_planned, planned, runs, short_images};
 
 impl View for v1::Cluster {
     fn key(&self) -> String {
@@ -58,7 +58,7 @@ impl View for v1::Node {
             status(self),
             self.kubelet_version.clone(),
             format!("{good}/{}", self.daemons.len()),
-            short_images(images),
+            short_images(images, ","),
             claim.map(words::name).unwrap_or_default(),
             words::codes(self.reasons.iter().chain(self.claims.iter().flat_map(|c| &c.reasons))),
         ]
@@ -95,12 +95,6 @@ impl View for v1::Node {
     fn history(&self) -> Option<About> {
         Some(About::Node(self.name.clone()))
     }
-}
-
-/// Images for a cell. The registry and path rarely differ between revisions, and would flood the row.
-pub fn short_images<'a>(images: impl IntoIterator<Item = &'a String>) -> String {
-    let short = images.into_iter().filter_map(|image| image.rsplit('/').next());
-    short.collect::<Vec<_>>().join(",")
 }
 
 fn status(node: &v1::Node) -> String {

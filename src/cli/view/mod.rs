@@ -6,7 +6,7 @@ mod fleet;
 mod policy;
 mod rollouts;
 
-pub(super) use fleet::{short_images, why, with_events};
+pub(super) use fleet::{why, with_events};
 use serde_json::Value;
 
 use super::{Result, files, output::Page};

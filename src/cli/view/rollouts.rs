@@ -1,7 +1,5 @@
 //! Rollouts.
 
-use std::time::Duration;
-
 use lockstep_proto::v1;
 
 use super::{About, View};
@@ -77,14 +75,13 @@ fn phase_row(phase: &v1::PhaseStatus) -> Vec<String> {
         0 => String::new(),
         needed => format!("{}/{needed}", phase.approvals.len()),
     };
-    let soak = phase.soak.and_then(|soak| Duration::try_from(soak).ok());
     vec![
         phase.name.clone(),
         words::name(phase.state()),
         phase.nodes.to_string(),
         phase.up_to.map(|limit| limit.to_string()).unwrap_or_default(),
         approvals,
-        soak.map(words::duration).unwrap_or_default(),
+        words::span(phase.soak),
         phase.checks.join(","),
     ]
 }

@@ -3,7 +3,7 @@
 use std::{
     borrow::Cow,
     cmp::Reverse,
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     mem::{Discriminant, discriminant},
 };
 
@@ -62,8 +62,7 @@ pub fn summary(cluster: &str, state: &State, status: &Status) -> v1::Summary {
     claims.sort_by_key(|claim| claim.serial);
     let (granted, queued): (Vec<_>, Vec<_>) = claims.into_iter().partition(|c| c.grant().is_some());
     let oldest = granted.iter().take(CLAIMS).chain(queued.iter().take(CLAIMS));
-    let names: BTreeSet<_> =
-        state.stored.plans.keys().chain(state.stored.upgrades.keys()).collect();
+    let names = state.stored.rollout_names();
     let state_count = |(state, nodes)| v1::StateCount { state: node_state(state).into(), nodes };
     let kubelet_count = |(version, nodes): (&Version, u32)| v1::KubeletCount {
         kubelet_version: version.to_string(),

@@ -1,7 +1,5 @@
 //! One claim, open or ended.
 
-use std::time::Duration;
-
 use axum::extract::Path;
 use lockstep_proto::v1;
 use maud::html;
@@ -23,7 +21,6 @@ pub async fn page(visit: Visit, Path(id): Path<String>) -> Answer {
 
     let links = visit.links();
     let node = |name: &str| html! { @if !name.is_empty() { a href=(links.node(name)) { (name) } } };
-    let ttl = claim.ttl.and_then(|ttl| Duration::try_from(ttl).ok());
     let facts = fields(&[
         ("Node", &node(&claim.node)),
         ("Replacement", &node(&claim.replacement)),
@@ -35,7 +32,7 @@ pub async fn page(visit: Visit, Path(id): Path<String>) -> Answer {
         ),
         ("Priority", &html! { @if claim.priority != 0 { (claim.priority) } }),
         ("Target", &words::target::describe(claim.target.as_ref())),
-        ("TTL", &ttl.map(words::duration).unwrap_or_default()),
+        ("TTL", &words::span(claim.ttl)),
         ("Created", &words::moment(claim.create_time)),
         ("Granted", &words::moment(claim.grant_time)),
         ("Expires", &words::moment(claim.expire_time)),

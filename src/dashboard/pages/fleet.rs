@@ -1,7 +1,7 @@
 //! The first page: what needs someone in any cluster, and then one cluster at a glance.
 
 use futures::future::{join_all, try_join_all};
-use lockstep_proto::v1::{self, RolloutState};
+use lockstep_proto::v1;
 use maud::{Markup, html};
 
 use crate::dashboard::{
@@ -15,6 +15,7 @@ use crate::dashboard::{
     },
     visit::{Answer, Problem, Visit},
 };
+use crate::words::rollouts::is_moving;
 
 pub async fn summary(visit: &Visit, cluster: &str) -> Result<v1::Summary, Problem> {
     let request = v1::GetSummaryRequest { cluster: cluster.into() };
@@ -59,9 +60,7 @@ pub async fn page(visit: Visit) -> Answer {
 }
 
 fn moving(summary: &v1::Summary) -> u32 {
-    let states = summary.rollouts.iter().map(v1::Rollout::state);
-    states.filter(|it| matches!(it, RolloutState::Progressing | RolloutState::RollingBack)).count()
-        as u32
+    summary.rollouts.iter().filter(|rollout| is_moving(rollout)).count() as u32
 }
 
 /// The fleet in one line.

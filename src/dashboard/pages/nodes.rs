@@ -12,12 +12,15 @@ use crate::{
         link::Links,
         parts::{
             empty, filters,
-            marks::{Mark, Marked, node_states},
-            reasons_in_brief, short_images, table, waits,
+            marks::{Mark, Marked},
+            reasons_in_brief, table, waits,
         },
         visit::{Answer, Visit},
     },
-    words,
+    words::{
+        self,
+        nodes::{node_states, short_images},
+    },
 };
 
 const PAGE_SIZE: u32 = 100;
@@ -107,7 +110,7 @@ fn row(links: Links<'_>, node: &v1::Node) -> Markup {
                     div title=(daemon.daemon_set) {
                         @if daemon.running_revision.is_empty() { span.quiet { "no " (daemon.daemon_set) } }
                         @else if daemon.running_images.is_empty() { (daemon.running_revision) }
-                        @else { (short_images(&daemon.running_images)) }
+                        @else { (short_images(&daemon.running_images, ", ")) }
                         @if !daemon.ready && !daemon.running_revision.is_empty() { " " (Mark::WARNING) " not ready" }
                     }
                 }

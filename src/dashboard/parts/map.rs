@@ -6,7 +6,7 @@ use maud::{Markup, html};
 
 use super::{
     card, count, empty,
-    marks::{Mark, Marked, node_states},
+    marks::{Mark, Marked},
     menu, number,
     skew::revision_look,
 };
@@ -88,7 +88,7 @@ impl Map<'_> {
             let list = self.links.nodes().with("state", words::name(state));
             Kind { mark, label: label.into(), test: Test::State(state), list: Some(list) }
         };
-        node_states().map(kind).collect()
+        words::nodes::node_states().map(kind).collect()
     }
 
     fn revisions(&self) -> Vec<Kind> {

@@ -128,16 +128,12 @@ impl Marked for ClaimState {
     }
 }
 
-/// Every state that a node can be in, the most urgent first.
-pub fn node_states() -> impl Iterator<Item = NodeState> {
-    (1..).map_while(|number| NodeState::try_from(number).ok())
-}
-
 #[cfg(test)]
 mod tests {
     use std::collections::BTreeSet;
 
     use super::*;
+    use crate::words::nodes::node_states;
 
     #[test]
     fn the_shape_alone_tells_the_states_of_nodes_apart() {

@@ -136,12 +136,6 @@ pub fn some_nodes(links: Links<'_>, names: &[String], total: u32, all: &Link) ->
     }
 }
 
-/// Images without their registry and path, which rarely differ between revisions.
-pub fn short_images(images: &[String]) -> String {
-    let names = images.iter().filter_map(|image| image.rsplit('/').next());
-    names.collect::<Vec<_>>().join(", ")
-}
-
 /// A bar of `total`, filled by each part in turn. The figures have to stand beside it.
 pub fn bar(parts: &[(u32, &str)], total: u32) -> Markup {
     let percent =

@@ -1,7 +1,5 @@
 //! The parts of a rollout that several pages show.
 
-use std::time::Duration;
-
 use lockstep_proto::v1::{self, PhaseState, RolloutState};
 use maud::{Markup, html};
 
@@ -69,14 +67,13 @@ pub fn timeline(rollout: &v1::Rollout) -> Markup {
 }
 
 fn phase_facts(phase: &v1::PhaseStatus) -> Markup {
-    let soak = phase.soak.and_then(|soak| Duration::try_from(soak).ok());
     html! {
         p.quiet {
             @if phase.nodes == 0 && phase.state() != PhaseState::Finished { "No node yet" }
             @else { (count(phase.nodes, "node")) }
             @if let Some(limit) = phase.up_to { ", up to " (number(limit)) " in all" }
         }
-        @if let Some(soak) = soak { p.quiet { "Soak of " (words::duration(soak)) } }
+        @if phase.soak.is_some() { p.quiet { "Soak of " (words::span(phase.soak)) } }
         @if !phase.checks.is_empty() { p.quiet { "Checks: " (phase.checks.join(", ")) } }
         @if phase.approvals_needed > 0 {
             p.quiet { (phase.approvals.len()) " of " (count(phase.approvals_needed, "approval")) }

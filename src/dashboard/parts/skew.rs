@@ -3,15 +3,15 @@
 use lockstep_proto::v1;
 use maud::{Markup, html};
 
-use super::{card, empty, marks::Mark, number, short_images};
-use crate::dashboard::link::Links;
+use super::{card, empty, marks::Mark, number};
+use crate::{dashboard::link::Links, words::nodes::short_images};
 
 /// A revision's mark, and what people know it by.
 pub fn revision_look(set: Option<&v1::DaemonSetSummary>, revision: &str) -> (Mark, String) {
     let all = set.iter().flat_map(|set| &set.revisions).filter(|known| !known.revision.is_empty());
     match all.enumerate().find(|(_, known)| known.revision == revision) {
         Some((at, known)) if !known.images.is_empty() => {
-            (Mark::revision(at), short_images(&known.images))
+            (Mark::revision(at), short_images(&known.images, ", "))
         }
         Some((at, _)) => (Mark::revision(at), revision.into()),
         None if revision.is_empty() => (Mark::NO_REVISION, "Runs none".into()),

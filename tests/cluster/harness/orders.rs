@@ -28,8 +28,7 @@ pub fn latest_with(policy: &str) -> String {
 
 impl Service {
     pub async fn approver(&self, name: &'static str) -> Approver {
-        let token = self.cli(&format!("token create {name} --role approver")).await.ok();
-        Approver { name, token: token.trim().into() }
+        Approver { name, token: self.token_for(name, "approver").await }
     }
 
     pub async fn try_approve(&self, by: &Approver, request: ApproveRolloutRequest) -> Result<()> {
