@@ -12,7 +12,11 @@ use super::{
     session::{Session, required},
     view,
 };
-use crate::words::{self, rollouts::is_moving};
+use crate::words::{
+    self,
+    attention::{DeadEnd, bad_states, dead_ends, standstill},
+    rollouts::is_moving,
+};
 
 /// The arguments of `status`.
 #[derive(Debug, clap::Args)]
@@ -135,39 +139,43 @@ fn headline(rollout: &v1::Rollout) -> String {
 
 /// What will not get better by itself.
 fn attention(session: &Session, summary: &v1::Summary) -> Vec<Line> {
+    let tone = |is_bad| if is_bad { Tone::Bad } else { Tone::Notice };
     let mut lines = Vec::new();
     for reason in &summary.reasons {
         let lift = || format!("To lift it: {}", session.command(["unfreeze"]));
         lines.extend(item(Tone::Bad, words::reason(reason), (reason.code == "Frozen").then(lift)));
     }
     for rollout in &summary.rollouts {
-        let tone = match rollout.state() {
-            RolloutState::Failed | RolloutState::RolledBack => Tone::Bad,
-            RolloutState::NeedsApproval | RolloutState::Paused => Tone::Notice,
-            _ => {
-                let warning = |why| format!("rollout/{}: {}", rollout.name, words::reason(why));
-                lines.extend(rollout.warnings.iter().map(|why| (Tone::Notice, warning(why))));
-                continue;
-            }
-        };
-        lines.extend(item(tone, headline(rollout), advice::explain(session, rollout)));
+        if standstill(rollout).is_some() {
+            let is_bad = matches!(rollout.state(), RolloutState::Failed | RolloutState::RolledBack);
+            lines.extend(item(tone(is_bad), headline(rollout), advice::explain(session, rollout)));
+        }
+        if is_moving(rollout) || rollout.state() == RolloutState::Finished {
+            let warning = |why| format!("rollout/{}: {}", rollout.name, words::reason(why));
+            lines.extend(rollout.warnings.iter().map(|why| (Tone::Notice, warning(why))));
+        }
     }
-    for count in summary.states.iter().filter(|count| count.nodes > 0) {
-        let tone = match count.state() {
-            NodeState::Failing | NodeState::Unplanned => Tone::Bad,
-            NodeState::NotReady | NodeState::Gated | NodeState::Degraded => Tone::Notice,
-            _ => continue,
-        };
+    for count in bad_states(summary) {
         let (nodes, state) = (words::count(count.nodes as usize, "node"), count.state());
         let list = session.command(["get", "nodes", "--state", &state_argument(state)]);
-        lines.push((tone, format!("{nodes} {}: {list}", spelled(state))));
+        let is_bad = matches!(state, NodeState::Failing | NodeState::Unplanned);
+        lines.push((tone(is_bad), format!("{nodes} {}: {list}", spelled(state))));
+    }
+    // Unplanned nodes have their line above.
+    let others = dead_ends(summary).filter(|nodes| nodes.reason.code != "Unplanned");
+    for DeadEnd { group, reason, title, advice } in others {
+        let nodes = words::count(group.count as usize, "node");
+        let list = session.command(["get", "nodes", "--reason", &reason.code]);
+        let details =
+            [words::reason(reason), advice.into()].into_iter().filter(|it| !it.is_empty());
+        lines.extend(item(Tone::Notice, format!("{title} {nodes}: {list}"), details));
     }
     lines
 }
 
 fn moving(session: &Session, summary: &v1::Summary) -> Vec<Line> {
     let mut lines = Vec::new();
-    for rollout in summary.rollouts.iter().filter(|rollout| is_moving(rollout)) {
+    for rollout in summary.rollouts.iter().filter(|it| is_moving(it) && standstill(it).is_none()) {
         lines.extend(item(Tone::Plain, headline(rollout), view::waiting(rollout)));
     }
     let (queued, granted): (Vec<_>, Vec<_>) =

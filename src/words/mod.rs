@@ -1,5 +1,6 @@
 //! Values as people write and read them. The command line and the dashboard share these words.
 
+pub mod attention;
 pub mod nodes;
 pub mod policy;
 pub mod rollouts;

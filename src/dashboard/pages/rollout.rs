@@ -11,9 +11,7 @@ use crate::{
         frame,
         link::Links,
         parts::{
-            ago,
-            attention::{self, FAILURES},
-            card, chart, count, empty, events, fields,
+            ago, attention, card, chart, count, empty, events, fields,
             marks::{Mark, Marked},
             number, orders, prose, reasons, rollouts, some_nodes, unless_failed,
         },
@@ -21,6 +19,7 @@ use crate::{
     },
     words::{
         self,
+        attention::FAILURES,
         steps::{self, Step},
     },
 };

@@ -13,49 +13,12 @@ use super::{
 };
 use crate::{
     dashboard::{link::Links, visit::Visit},
-    words::{self, steps},
+    words::{
+        self,
+        attention::{DeadEnd, FAILURES, bad_states, dead_ends, standstill},
+        steps,
+    },
 };
-
-/// The codes that tell of a node or a check that failed.
-pub const FAILURES: [&str; 10] = [
-    "PodFailing",
-    "FailedCreate",
-    "DeadlineExceeded",
-    "NodeFailed",
-    "PullFailed",
-    "DrainFailed",
-    "HostPortShared",
-    "CheckFailed",
-    "UpgradeFailed",
-    "RolledBackInCluster",
-];
-
-/// What holds up a rollout that is still called progressing.
-const HOLD_UPS: [&str; 4] =
-    ["WaitingForCluster", "CheckBlocked", "HotfixFailing", "DaemonSetAbsent"];
-
-/// What nodes and their claims wait for that may never pass by itself: the code, what it means for
-/// them, and what to do where the reason doesn't say.
-const DEAD_ENDS: [(&str, &str, &str); 10] = [
-    ("Unplanned", "No rule matches", ""),
-    ("LabelsDontFit", "The planned revision can't run on", "Give its rule another revision."),
-    ("RevisionDoesntFit", "The planned revision can't run on", "Give its rule another revision."),
-    (
-        "ReplacementImpossible",
-        "No new pod can be made for",
-        "The old pods stay until that is mended.",
-    ),
-    ("SetAside", "A rollout went on without", "Each counts as done once it is healthy."),
-    ("LeftCordoned", "An abandoned claim still cordons", ""),
-    ("NeedsConsent", "A pod blocks the drain of", ""),
-    (
-        "EvictionRefused",
-        "A PodDisruptionBudget delays the drain of",
-        "If it lasts, see why that workload has too few ready pods.",
-    ),
-    ("TargetUnplanned", "No rule would match the target of", ""),
-    ("TooManyDown", "Too many nodes are down to claim", "Bring those back, or raise `maxDown`."),
-];
 
 /// A claim that settles for longer than this is unlikely to end by itself.
 const LONG_SETTLING: Duration = Duration::from_mins(5);
@@ -136,15 +99,10 @@ pub fn of_cluster(visit: &Visit, cluster: &str, all: &[v1::Reason]) -> Vec<Item>
 
 /// A rollout that gets no further by itself.
 pub fn of_rollout(visit: &Visit, cluster: &str, rollout: &v1::Rollout) -> Option<Item> {
-    let is_held_up = rollout.reasons.iter().any(|reason| HOLD_UPS.contains(&&*reason.code));
-    let (mark, verb) = match (rollout.state(), rollout.state().look().0) {
-        (RolloutState::Failed, mark) => (mark, "has failed"),
-        (RolloutState::NeedsApproval, mark) => (mark, "needs approval"),
-        (RolloutState::Paused, mark) => (mark, "is paused"),
-        (RolloutState::RolledBack, mark) => (mark, "was rolled back"),
-        _ if is_held_up => (Mark::WARNING, "is held up"),
-        _ => return None,
-    };
+    let verb = standstill(rollout)?;
+    let is_stopped =
+        !words::rollouts::is_moving(rollout) && rollout.state() != RolloutState::Finished;
+    let mark = if is_stopped { rollout.state().look().0 } else { Mark::WARNING };
     // The cluster's have items of their own, and the buttons say what `Halted` does.
     let told = visit.clusters.iter().filter(|it| it.name == cluster).flat_map(|it| &it.reasons);
     let told: Vec<_> = told.map(|reason| reason.code.as_str()).chain(["Halted"]).collect();
@@ -194,14 +152,14 @@ pub async fn of_summary(visit: &Visit, summary: &v1::Summary) -> Vec<Item> {
     let cluster = &summary.cluster;
     let mut items = of_cluster(visit, cluster, &summary.reasons);
     items.extend(summary.rollouts.iter().filter_map(|rollout| of_rollout(visit, cluster, rollout)));
-    items.extend(summary.causes.iter().filter_map(|group| of_cause(visit, cluster, group)));
+    items.extend(dead_ends(summary).map(|nodes| of_dead_end(visit, cluster, nodes)));
     let has_failed = summary.rollouts.iter().any(|it| it.state() == RolloutState::Failed);
-    for nodes in summary.states.iter().filter(|nodes| nodes.nodes > 0) {
-        let is_amiss = match nodes.state() {
-            NodeState::Failing => !has_failed,
-            state => matches!(state, NodeState::NotReady | NodeState::Gated | NodeState::Degraded),
+    for nodes in bad_states(summary) {
+        let has_its_item = match nodes.state() {
+            NodeState::Failing => has_failed,
+            state => state == NodeState::Unplanned,
         };
-        if is_amiss {
+        if !has_its_item {
             items.push(of_state(visit, summary, nodes).await);
         }
     }
@@ -210,18 +168,17 @@ pub async fn of_summary(visit: &Visit, summary: &v1::Summary) -> Vec<Item> {
     items
 }
 
-fn of_cause(visit: &Visit, cluster: &str, group: &v1::NodeGroup) -> Option<Item> {
-    let (links, reason) = (Links(cluster), group.reason.as_ref()?);
-    let (code, title, advice) = DEAD_ENDS.iter().find(|(code, ..)| *code == reason.code)?;
-    let all = links.nodes().with("reason", code);
-    Some(Item {
+fn of_dead_end(visit: &Visit, cluster: &str, nodes: DeadEnd<'_>) -> Item {
+    let (links, DeadEnd { group, reason, title, advice }) = (Links(cluster), nodes);
+    let all = links.nodes().with("reason", &reason.code);
+    Item {
         id: reason.code.clone(),
         cluster: cluster.into(),
         mark: Mark::WARNING,
         title: html! { (title) " " a href=(all) { (count(group.count, "node")) } (in_cluster(visit, cluster)) },
         why: html! { (reasons([reason])) (some_nodes(links, &group.nodes, group.count, &all)) },
         what_to_do: html! { p { (prose(advice)) } },
-    })
+    }
 }
 
 /// The nodes that are in one bad state.
@@ -290,26 +247,4 @@ async fn of_claim(visit: &Visit, cluster: &str, claim: &v1::Claim) -> Option<Ite
             (visit.command(cluster, &["release", &claim.id, "--abandon", "--reason", "WHY"]))
         },
     })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_codes_here_are_those_of_the_docs() {
-        let docs = include_str!("../../../docs/reasons.md");
-        let codes = |text: &'static str| {
-            text.lines().filter_map(|l| l.strip_prefix("| `")?.split('`').next())
-        };
-        let failures = docs.split("\n## ").find(|section| section.starts_with("Failures")).unwrap();
-        let failures: Vec<_> = codes(failures).collect();
-        assert!(
-            failures.contains(&"PodFailing") && failures.iter().all(|it| FAILURES.contains(it)),
-            "{failures:?}"
-        );
-        for code in DEAD_ENDS.map(|(code, ..)| code).into_iter().chain(HOLD_UPS) {
-            assert!(codes(docs).any(|known| known == code), "{code}");
-        }
-    }
 }

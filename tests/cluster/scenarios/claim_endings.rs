@@ -116,6 +116,10 @@ async fn an_abandoned_node_says_why_it_is_cordoned(s: &Scenario) {
     let left = marks(s, "n1").await;
     assert!(left.cordoned && left.conditions.is_empty() && left.annotations.len() == 1, "{left:?}");
     s.lockstep.cli("why n1").await.exits(0, &[&claim, "kubectl uncordon"]);
+    let list = "get nodes --reason LeftCordoned";
+    let status = async || s.lockstep.cli("status").await.ok();
+    until("status to tell of it", status, |screen| screen.contains(list)).await;
+    s.lockstep.cli(list).await.exits(0, &["n1"]);
 
     // The cordon is now a person's, so a later claim leaves it too.
     s.lockstep.settle(&s.lockstep.hold(on("n1")).await).await;
