@@ -24,12 +24,15 @@ pub struct Version {
     /// Empty when the text does not start with a number. Such a version is in no range.
     parts: Box<[Part]>,
     text: Box<str>,
+    /// The length of the runtime's name, with which the text may start. Each comparison asks.
+    runtime: Option<usize>,
 }
 
 impl Version {
     /// Reads whatever a node reports.
     pub fn reported(text: &str) -> Self {
-        let number = text.split_once("://").map_or(text, |(_, number)| number);
+        let named = text.split_once("://");
+        let (runtime, number) = named.map_or((None, text), |(name, rest)| (Some(name.len()), rest));
         let number = number.strip_prefix(['v', 'V']).unwrap_or(number).as_bytes();
         let class = |byte: &u8| (byte.is_ascii_digit(), byte.is_ascii_alphabetic());
         let parts = number
@@ -38,7 +41,7 @@ impl Version {
             .map(|run| String::from_utf8_lossy(run).to_ascii_lowercase())
             .map(|run| run.parse().map_or_else(|_| Part::Word(run.into()), Part::Number));
         let numbered = number.first().is_some_and(u8::is_ascii_digit);
-        Self { text: text.into(), parts: parts.filter(|_| numbered).collect() }
+        Self { text: text.into(), parts: parts.filter(|_| numbered).collect(), runtime }
     }
 
     /// Whether it is `prefix` as far as that goes: `v1.34.3+k3s1` is `1.34` and `1.34.3`.
@@ -55,7 +58,7 @@ impl Version {
     }
 
     fn runtime(&self) -> Option<&str> {
-        self.text.split_once("://").map(|(runtime, _)| runtime)
+        self.text.get(..self.runtime?)
     }
 
     fn compare(&self, bound: &Self) -> Option<Ordering> {

@@ -163,7 +163,10 @@ impl Catalog {
 
     /// The revision that `pod` runs.
     pub fn of(&self, pod: &Pod) -> Option<&Revision> {
-        self.iter().find(|revision| revision.runs_in(pod))
+        match &pod.revision {
+            Some(id) => self.get(id),
+            None => self.iter().find(|revision| revision.runs_in(pod)),
+        }
     }
 
     /// What to call the revision that `pod` runs, known or not.

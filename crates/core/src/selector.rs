@@ -80,6 +80,14 @@ impl Requirement {
         self.accepts(labels.get(&self.key).map(String::as_str))
     }
 
+    /// Its key and values, if a node passes only with one of them.
+    pub(crate) fn needed_values(&self) -> Option<(&str, &[String])> {
+        match &self.test {
+            Test::In(values) => Some((&self.key, values)),
+            _ => None,
+        }
+    }
+
     pub(crate) fn accepts(&self, value: Option<&str>) -> bool {
         let among = |values: &[String]| values.iter().any(|v| Some(v.as_str()) == value);
         let number = || value.and_then(|value| value.parse::<i64>().ok());

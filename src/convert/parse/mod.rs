@@ -156,7 +156,7 @@ fn daemon_rules(daemon: &v1::PlanDaemonSet, at: &At) -> Result<DaemonRules> {
         rule.name = format!("rules[{index}]");
     }
     distinct(rules.iter().map(|rule| rule.name.as_str()), at, "rules")?;
-    Ok(DaemonRules { daemon_set, rules, after: vec![], hand_over })
+    Ok(DaemonRules { daemon_set, rules: rules.into(), after: vec![], hand_over })
 }
 
 fn topology(topology: &v1::Topology, at: &At) -> Result<Topology> {

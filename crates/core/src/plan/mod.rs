@@ -1,6 +1,7 @@
 //! Plans, their versions, and which version each node follows.
 
 mod rollback;
+mod rules;
 mod slot;
 mod spec;
 
@@ -10,9 +11,10 @@ use std::{
 };
 
 pub use rollback::HeldBack;
+pub use rules::{Rule, Rules};
 use serde::{Deserialize, Serialize};
 pub use slot::{Charge, GivenUp, Slot};
-pub use spec::{DaemonRules, Hotfix, PlanSpec, Rule, StartupTaint};
+pub use spec::{DaemonRules, Hotfix, PlanSpec, StartupTaint};
 
 use crate::{
     names::{DaemonSetRef, NodeName, PlanName, RevisionId},

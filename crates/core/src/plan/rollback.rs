@@ -169,8 +169,11 @@ mod tests {
                 selector: Default::default(),
                 revision: RevisionRef::Latest,
             };
-            let daemon =
-                DaemonRules { daemon_set: "a/b".into(), rules: vec![rule], ..Default::default() };
+            let daemon = DaemonRules {
+                daemon_set: "a/b".into(),
+                rules: vec![rule].into(),
+                ..Default::default()
+            };
             let spec = PlanSpec {
                 name: "p".into(),
                 daemons: vec![daemon],

@@ -1,23 +1,12 @@
 //! Plans and hotfixes as their authors wrote them.
 
+use super::Rules;
 use crate::{
     hand_over::HandOver,
     names::{DaemonSetRef, PlanName, RevisionId},
     policy::RolloutPolicy,
-    revision::RevisionRef,
     selector::{Facts, NodeSelector},
 };
-
-/// From nodes to a revision.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Rule {
-    /// Its name.
-    pub name: String,
-    /// The nodes that it matches.
-    pub selector: NodeSelector,
-    /// The revision, as written.
-    pub revision: RevisionRef,
-}
 
 /// The rules of one DaemonSet, in order.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -25,7 +14,7 @@ pub struct DaemonRules {
     /// The DaemonSet.
     pub daemon_set: DaemonSetRef,
     /// The first that matches wins.
-    pub rules: Vec<Rule>,
+    pub rules: Rules,
     /// The DaemonSets that must be available on a node before its pod there is replaced.
     pub after: Vec<DaemonSetRef>,
     /// How its pods are replaced.
@@ -35,7 +24,7 @@ pub struct DaemonRules {
 impl DaemonRules {
     /// The position of the rule that wins a node with these facts.
     pub fn winner(&self, facts: &Facts) -> Option<usize> {
-        self.rules.iter().position(|rule| rule.selector.matches(facts))
+        self.rules.winner(facts)
     }
 }
 

@@ -194,7 +194,8 @@ impl Sim {
         let mut spec = (*self.db.plans[name].newest.spec).clone();
         for daemon in &mut spec.daemons {
             if !daemon.rules.iter().any(|rule| rule.selector.matches_all()) {
-                daemon.rules.extend(all_latest(&daemon.daemon_set).rules);
+                daemon.rules =
+                    [&*daemon.rules, &all_latest(&daemon.daemon_set).rules].concat().into();
             }
         }
         if spec != *self.db.plans[name].newest.spec {

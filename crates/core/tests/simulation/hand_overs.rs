@@ -40,7 +40,8 @@ pub fn handing_over(hand_over: HandOver) -> PlanSpec {
 /// The same, but only upgraded nodes follow the template.
 fn split(hand_over: HandOver) -> PlanSpec {
     let mut spec = handing_over(hand_over);
-    spec.daemons[0].rules = vec![rule(kubelet(">=1.34"), "latest"), rule(kubelet("<1.34"), FIRST)];
+    spec.daemons[0].rules =
+        vec![rule(kubelet(">=1.34"), "latest"), rule(kubelet("<1.34"), FIRST)].into();
     spec
 }
 
@@ -312,7 +313,7 @@ fn a_fix_is_not_stopped_by_the_failure_that_it_mends() {
 #[test]
 fn a_sick_pod_that_no_rule_would_replace_is_said_to_be_unplanned() {
     let mut spec = handing_over(PLAIN);
-    spec.daemons[0].rules[0].selector = kubelet("<1.34");
+    spec.daemons[0].rules = vec![rule(kubelet("<1.34"), "latest")].into();
     let mut sim = Sim::under(3, 0, spec);
     sim.set_hotfix(Some("hang-5"));
     sim.until(|sim| sim.running(&"hang-5".into()) == 1);

@@ -62,7 +62,7 @@ pub fn rule(selector: NodeSelector, revision: &str) -> Rule {
 
 /// Gives every node the DaemonSet's template.
 pub fn all_latest(set: &str) -> DaemonRules {
-    let rules = vec![rule(NodeSelector::default(), "latest")];
+    let rules = vec![rule(NodeSelector::default(), "latest")].into();
     DaemonRules { daemon_set: set.into(), rules, ..DaemonRules::default() }
 }
 
@@ -111,7 +111,7 @@ impl Sim {
             3 => vec![rule(kubelet("<1.34"), "latest")],
             _ => return all_latest(set),
         };
-        DaemonRules { rules, ..all_latest(set) }
+        DaemonRules { rules: rules.into(), ..all_latest(set) }
     }
 
     fn any_amount(&mut self) -> Amount {

@@ -132,7 +132,8 @@ fn hotfixes_and_ways_back_never_wait() {
 #[test]
 fn a_rule_that_wins_no_node_yet_waits_too() {
     let mut spec = net_plan(after_staging(Match::Template));
-    spec.daemons[0].rules = vec![rule(kubelet(">=1.34"), "latest"), rule(kubelet("<1.34"), FIRST)];
+    spec.daemons[0].rules =
+        vec![rule(kubelet(">=1.34"), "latest"), rule(kubelet("<1.34"), FIRST)].into();
     let mut sim = Sim::under(3, 0, spec);
     let second = sim.push(NET, "good");
     sim.staging_finishes(&FIRST.into());
