@@ -39,7 +39,8 @@ impl ConfigService for Api {
     ) -> Reply<v1::ListDocumentsResponse> {
         let (caller, request) = auth::open(request)?;
         let page = Page::<String>::new(request.page_size, &request.page_token)?;
-        let all = documents::all(self.site(&request.cluster)?, request.kind(), caller.role).await?;
+        let all =
+            documents::all(self.site(&request.cluster)?, request.kind(), None, caller.role).await?;
         let (found, next_page_token) =
             page.cut(all.range::<str, _>(page.rest()), |(key, _)| (*key).clone());
         let documents = found.into_iter().map(|(_, document)| document.clone()).collect();

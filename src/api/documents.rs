@@ -4,8 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use futures::{StreamExt, TryStreamExt};
 use lockstep_core::{
-    State, ledger::Ledger, names::DaemonSetRef, plan::Plan, plan::Planned, preview::preview,
-    reason::some_of, revision::Revision,
+    State,
+    ledger::Ledger,
+    names::{DaemonSetRef, RevisionId},
+    plan::{Plan, Planned},
+    preview::preview,
+    reason::some_of,
+    revision::{Catalog, Revision},
 };
 use lockstep_proto::{
     json::from_json,
@@ -23,10 +28,12 @@ pub(super) fn no_kind() -> Error {
     At::root("kind").error("say which kind of document").into()
 }
 
-/// All documents of a kind, by a name that is unique.
+/// The documents of a kind, by a name that is unique. Each plan's status takes a look at every node,
+/// so a caller that needs just one says which is `wanted`.
 pub(super) async fn all(
     site: &Site,
     kind: Kind,
+    wanted: Option<&str>,
     role: Role,
 ) -> Result<BTreeMap<String, v1::Document>> {
     fn wrap<M>(
@@ -36,7 +43,7 @@ pub(super) async fn all(
         found.into_iter().map(|(name, m)| (name, v1::Document { kind: Some(kind(m)) })).collect()
     }
     match kind {
-        Kind::Plan => Ok(wrap(plans(site).await?, document::Kind::Plan)),
+        Kind::Plan => Ok(wrap(plans(site, wanted).await?, document::Kind::Plan)),
         Kind::Budget => Ok(wrap(budgets(site).await?, document::Kind::Budget)),
         Kind::Revision => Ok(wrap(revisions(site, role).await?, document::Kind::Revision)),
         Kind::Hotfix => Ok(wrap(hotfixes(site).await?, document::Kind::Hotfix)),
@@ -51,7 +58,7 @@ pub(super) async fn get(site: &Site, kind: Kind, name: &str, role: Role) -> Resu
         let found = one_revision(all, name, "`lockstep get revisions` lists them")?;
         return Ok(v1::Document { kind: Some(document::Kind::Revision(found)) });
     }
-    all(site, kind, role).await?.remove(name).ok_or_else(|| unknown(kind, name))
+    all(site, kind, Some(name), role).await?.remove(name).ok_or_else(|| unknown(kind, name))
 }
 
 pub(super) fn unknown(kind: Kind, name: &str) -> Error {
@@ -82,10 +89,12 @@ pub(super) fn one_revision(
     found.pop().ok_or_else(|| Error::not_found("revision", wanted, way_out))
 }
 
-async fn plans(site: &Site) -> Result<BTreeMap<String, v1::Plan>> {
+async fn plans(site: &Site, wanted: Option<&str>) -> Result<BTreeMap<String, v1::Plan>> {
     let mut plans = site.store.specs::<v1::Plan>().await?;
-    let state = &site.read().state;
+    plans.retain(|name, _| wanted.is_none_or(|wanted| wanted == name));
     for (name, written) in &mut plans {
+        // One plan at a time, so that the reconciler waits for no more than that.
+        let state = &site.read().state;
         written.status = state.stored.plans.get(name.as_str()).map(|plan| plan_status(state, plan));
     }
     Ok(plans)
@@ -121,18 +130,21 @@ async fn hotfixes(site: &Site) -> Result<BTreeMap<String, v1::Hotfix>> {
         let (Some(written), Some(revision)) = (hotfixes.get_mut(&hotfix.name), revision) else {
             continue;
         };
-        let daemons = state.nodes.values().flat_map(|node| state.all_daemons(node));
-        let won: Vec<_> =
-            daemons.filter(|daemon| daemon.planned == Planned::Hotfix(hotfix)).collect();
-        let done = won
-            .iter()
-            .filter(|daemon| daemon.pods.iter().any(|p| p.is_ready() && revision.runs_in(p)));
-        written.status = Some(v1::HotfixStatus {
-            revision: revision.name().into(),
-            images: revision.template.images.clone(),
-            nodes: won.len() as u32,
-            done: done.count() as u32,
-        });
+        let (name, images) = (revision.name().into(), revision.template.images.clone());
+        written.status = Some(v1::HotfixStatus { revision: name, images, nodes: 0, done: 0 });
+    }
+    for plan in state.stored.plans.values().filter(|plan| !plan.hotfixes.is_empty()) {
+        let nodes = state.nodes.values();
+        for daemon in nodes.flat_map(|node| state.daemons(plan, node, plan.followed(&node.name))) {
+            if let Planned::Hotfix(hotfix) = daemon.planned
+                && let Some(status) = hotfixes.get_mut(&hotfix.name).and_then(|h| h.status.as_mut())
+                && let Some(revision) = daemon.planned_revision()
+            {
+                let is_done = daemon.pods.iter().any(|pod| pod.is_ready() && revision.runs_in(pod));
+                status.nodes += 1;
+                status.done += u32::from(is_done);
+            }
+        }
     }
     Ok(hotfixes)
 }
@@ -160,26 +172,38 @@ async fn revisions(site: &Site, role: Role) -> Result<BTreeMap<String, v1::Revis
         site.cluster.discover(&set, known).await.map(|found| (set, found))
     };
     let found: Vec<_> = futures::stream::iter(sets).map(discover).buffered(8).try_collect().await?;
-    let state = &site.read().state;
     let mut revisions = BTreeMap::new();
     for (set, found) in &found {
+        let running = site.look(|state, _| count_pods(state, set, &found.catalog));
         for revision in found.catalog.iter() {
-            let shown = shown(state, set, found, revision, role)?;
+            let pods = running.get(&revision.id).copied().unwrap_or_default();
+            let shown = shown(set, found, revision, pods, role)?;
             revisions.insert(full_name(set, revision.name()), shown);
         }
     }
     Ok(revisions)
 }
 
-fn shown(
+/// How many live pods of `set` run each revision.
+fn count_pods<'a>(
     state: &State,
+    set: &DaemonSetRef,
+    catalog: &'a Catalog,
+) -> BTreeMap<&'a RevisionId, u32> {
+    let mut counts = BTreeMap::new();
+    let live = state.all_pods(set).filter(|pod| pod.is_live());
+    live.filter_map(|pod| catalog.of(pod)).for_each(|it| *counts.entry(&it.id).or_default() += 1);
+    counts
+}
+
+fn shown(
     set: &DaemonSetRef,
     found: &Discovery,
     revision: &Revision,
+    pods: u32,
     role: Role,
 ) -> Result<v1::Revision> {
     let names = revision.aliases.iter().map(|alias| alias.name.clone());
-    let runs = |pod: &&lockstep_core::observed::Pod| pod.is_live() && revision.runs_in(pod);
     Ok(v1::Revision {
         name: revision.name().into(),
         daemon_set: set.to_string(),
@@ -189,7 +213,7 @@ fn shown(
             hashes: revision.hashes().map(Into::into).collect(),
             images: revision.template.images.clone(),
             latest: found.latest.as_ref() == Some(&revision.id),
-            pods: state.all_pods(set).filter(runs).count() as u32,
+            pods,
             create_time: Some(show::time(revision.created_at)),
         }),
         ..from_json(&serde_json::json!({"template": redacted(&revision.template.json, role)}))?

@@ -73,6 +73,12 @@ fn a_hotfix_skips_phases_keeps_to_the_budget_and_leaves_a_paused_rollout_paused(
         s.lockstep.resume(PLAN).await;
         s.lockstep.finished(PLAN).await;
         assert_eq!(s.nodes_on(V2).await, ["n1"]);
+        let status = async |of: &str| {
+            let printed = s.lockstep.cli(&format!("get {of} -o json")).await.ok();
+            serde_json::from_str::<serde_json::Value>(&printed).unwrap()["status"].take()
+        };
+        let (fix, revision) = (status("hotfix overflow").await, status("revision agent-1-1").await);
+        assert_eq!([&fix["nodes"], &fix["done"], &revision["pods"]], [&json!(3); 3]);
         s.lockstep.cli("delete hotfix overflow").await.ok();
         s.finish(Planned::all(V2)).await;
     });
