@@ -43,6 +43,12 @@ pub struct Request {
     pub is_conflict: bool,
 }
 
+impl Request {
+    pub fn is_write(&self) -> bool {
+        !["GET", "LIST", "WATCH"].contains(&&*self.verb)
+    }
+}
+
 /// The API server's own count of requests, whoever made them.
 pub struct Requests(BTreeMap<Request, f64>);
 

@@ -11,7 +11,7 @@ use crate::common::{self, NEVER, node_name};
 use crate::harness::fixtures::PLAN;
 use crate::harness::proxy::{self, Proxy};
 use crate::harness::wait::until;
-use crate::probe::{self, Request, Requests};
+use crate::probe::{self, Requests};
 use crate::report::{Report, Target};
 
 /// A kubelet's own intervals, when nothing has changed.
@@ -74,10 +74,9 @@ pub async fn idle(bench: &Bench, report: &mut Report) {
 /// Everyone's writes, but for Leases that kubelets and the API server renew.
 async fn other_writes(bench: &Bench, before: &Requests) -> f64 {
     let mut requests = before.since(&bench.cluster).await;
-    requests.retain(|Request { verb, resource, .. }, _| match (verb.as_str(), resource.as_str()) {
-        ("GET" | "LIST" | "WATCH", _) => false,
-        ("PATCH" | "PUT", "leases") => false,
-        _ => true,
+    requests.retain(|request, _| {
+        let is_renewal = request.resource == "leases" && ["PATCH", "PUT"].contains(&&*request.verb);
+        request.is_write() && !is_renewal
     });
     println!("writes: {requests:?}");
     requests.values().sum()
@@ -115,7 +114,7 @@ pub async fn relists(bench: &mut Bench, report: &mut Report) {
     assert_eq!(service.finished(PLAN).await.done as usize, bench.nodes);
     assert_eq!(service.events().await.len(), events, "something was decided from a partial list");
     let touched = before.since(&bench.cluster).await.into_keys().find(|request| {
-        !["GET", "LIST", "WATCH"].contains(&&*request.verb)
+        request.is_write()
             && ["pods", "nodes"].iter().any(|kind| request.resource.starts_with(kind))
     });
     assert_eq!(touched, None, "something was done from a partial list");
