@@ -157,7 +157,7 @@ impl Dump {
         for FollowRow { plan, node, version, phase, done, pins } in rows.follows {
             let place = Place { version, phase, done };
             if let Some(plan) = stored.plans.get_mut(&plan) {
-                plan.follows.insert(node, Follow { place, pins });
+                plan.follows.edit(node, |follow| *follow = Follow { place, pins });
             } else if let Some(upgrade) = stored.upgrades.get_mut(&plan) {
                 upgrade.places.insert(node, place);
             }

@@ -1,6 +1,6 @@
 //! How much of each budget is in use, and whether one more claim fits.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, btree_map::Entry};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Reason, State,
     amount::Amount,
-    budget::{Budget, Seat},
+    budget::{Budget, Budgets, Seat},
     names::{BudgetName, ClaimId, NodeName},
     observed::Node,
     reason::some_of,
@@ -51,23 +51,7 @@ impl Ledger {
 
     /// The same, as if these claims had ended.
     pub(crate) fn count_without(state: &State, ended: &[ClaimId]) -> Self {
-        let mut ledger = Self::default();
-        let budgets = &state.stored.budgets;
-        for node in state.nodes.values() {
-            let seats = budgets.seats(node);
-            // A cordon that outlived its claim disrupts until it has been lifted.
-            if node.cordoned_for().is_some() {
-                ledger.charge(&node.name, &seats);
-            }
-            for Seat { budget, domain } in seats {
-                let usage = ledger.budgets.entry(budget).or_default();
-                usage.nodes += 1;
-                *usage.domain_sizes.entry(domain).or_default() += 1;
-                if node.is_down() {
-                    usage.down.insert(node.name.clone());
-                }
-            }
-        }
+        let (mut ledger, budgets) = (state.census.ledger.clone(), &state.stored.budgets);
         for claim in state.stored.claims.values().filter(|claim| !ended.contains(&claim.id)) {
             let Some(grant) = claim.grant() else { continue };
             let present =
@@ -77,6 +61,46 @@ impl Ledger {
             ledger.charge(&claim.node, grant.seats.iter().filter(is_left).chain(&present));
         }
         ledger
+    }
+
+    /// Counts a node, apart from any claim on it.
+    pub(crate) fn add(&mut self, node: &Node, budgets: &Budgets) {
+        let seats = budgets.seats(node);
+        // A cordon that outlived its claim disrupts until it has been lifted.
+        if node.cordoned_for().is_some() {
+            self.charge(&node.name, &seats);
+        }
+        for Seat { budget, domain } in seats {
+            let usage = self.budgets.entry(budget).or_default();
+            usage.nodes += 1;
+            *usage.domain_sizes.entry(domain).or_default() += 1;
+            if node.is_down() {
+                usage.down.insert(node.name.clone());
+            }
+        }
+    }
+
+    /// Undoes [`Self::add`], and leaves nothing empty behind.
+    pub(crate) fn remove(&mut self, node: &Node, budgets: &Budgets) {
+        for Seat { budget, domain } in budgets.seats(node) {
+            let Some(usage) = self.budgets.get_mut(&budget) else { continue };
+            usage.nodes -= 1;
+            usage.disrupted.remove(&node.name);
+            usage.down.remove(&node.name);
+            if let Entry::Occupied(mut nodes) = usage.domains.entry(domain.clone())
+                && nodes.get_mut().remove(&node.name)
+                && nodes.get().is_empty()
+            {
+                nodes.remove();
+            }
+            match usage.domain_sizes.get_mut(&domain) {
+                Some(size) if *size > 1 => *size -= 1,
+                _ => _ = usage.domain_sizes.remove(&domain),
+            }
+            if usage.nodes == 0 {
+                self.budgets.remove(&budget);
+            }
+        }
     }
 
     /// The use of one budget.

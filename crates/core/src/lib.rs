@@ -9,6 +9,7 @@ pub mod admit;
 pub mod amount;
 mod blindness;
 pub mod budget;
+mod census;
 pub mod claim;
 mod conceal;
 pub mod daemon;

@@ -22,7 +22,7 @@ const BATCH: usize = 100;
 pub fn spent_versions(plan: &Plan, cutoff: Timestamp) -> Vec<u32> {
     let (history, number) = (plan.history(), |version: &Version| version.rollout.number);
     let mut needed: BTreeSet<_> = (first_kept(&history, cutoff)..=plan.number())
-        .chain(plan.follows.values().map(|follow| follow.place.version))
+        .chain(plan.follows.versions())
         .chain(plan.slots.values().flat_map(|slot| slot.came_from.values().copied()))
         .chain(plan.members.values().copied())
         .collect();
@@ -125,7 +125,7 @@ pub fn spent_revisions<'a>(
 mod tests {
     use super::*;
     use crate::{
-        plan::{Follow, PlanSpec},
+        plan::PlanSpec,
         policy::{CONSENT_PHASE, Phase, RolloutPolicy},
         rollout::{Place, Rollout, Signature},
         upgrade::UpgradeSpec,
@@ -190,7 +190,7 @@ mod tests {
             _ => {}
         });
         let place = Place { version: 8, ..Default::default() };
-        plan.follows.insert("away".into(), Follow { place, ..Default::default() });
+        plan.follows.edit("away".into(), |follow| follow.place = place);
         assert_eq!(spent_versions(&plan, at(99)), [2, 4, 5, 7, 9]);
     }
 

@@ -10,6 +10,7 @@ use jiff::Timestamp;
 use crate::{
     action::{Action, Round, Witness},
     blindness::Blindness,
+    census::Census,
     claim::Claim,
     conceal::concealed,
     guard::{Guard, GuardState},
@@ -145,6 +146,7 @@ pub struct State {
     pods: BTreeMap<DaemonSetRef, Pods>,
     /// The pods that are lent or pull images, which must never be forgotten.
     helpers: BTreeMap<Uid, Pod>,
+    pub(crate) census: Census,
     synced: Synced,
     /// The key of each template that has been read, and the revision that it is.
     pub templates: BTreeMap<DaemonSetRef, (Arc<str>, RevisionId)>,
@@ -224,6 +226,7 @@ impl State {
                 self.stored = *stored;
                 (self.synced.stored, self.is_suspended) = (true, false);
                 self.forget_the_finished();
+                self.take_census();
             }
             Event::Suspended => self.is_suspended = true,
             Event::Contact(answers) => {
@@ -235,16 +238,7 @@ impl State {
                 (self.checks, self.config_maps, self.failures, self.blindness) = Default::default();
             }
             Event::Claim(claim) => self.stored.put_claim(*claim),
-            Event::Committed(write) => {
-                let ends_something = matches!(
-                    write,
-                    Write::Claim { .. } | Write::GivenBack { .. } | Write::StartupTaint(_)
-                );
-                self.stored.commit(write, now);
-                if ends_something {
-                    self.forget_the_finished();
-                }
-            }
+            Event::Committed(write) => self.apply_write(write, now),
             Event::EvictionImpossible { claim, pod, cause } => {
                 self.note(claim, |e| e.unevictable = Some((pod, cause)));
             }
@@ -286,6 +280,20 @@ impl State {
         true
     }
 
+    fn apply_write(&mut self, write: Write, now: Timestamp) {
+        self.stored.commit(write.clone(), now);
+        match write {
+            Write::Follow { node, .. } | Write::Slot { node, .. } => self.recount(&node),
+            Write::AddVersion { .. } | Write::Resolve { .. } | Write::Finish { .. } => {
+                self.take_census()
+            }
+            Write::Claim { .. } | Write::GivenBack { .. } | Write::StartupTaint(_) => {
+                self.forget_the_finished()
+            }
+            Write::Course { .. } | Write::OwnClaim(_) => {}
+        }
+    }
+
     fn forget_the_finished(&mut self) {
         self.evidence.retain(|id, _| self.stored.claims.contains_key(id));
         self.lifted_taint.take_if(|key| Some(key.as_str()) != self.stored.dropped_taint());
@@ -304,6 +312,7 @@ impl State {
             Watched::Listed(nodes) => {
                 self.nodes = nodes.into_iter().map(|node| (node.name.clone(), node)).collect();
                 self.synced.nodes = true;
+                self.take_census();
             }
             Watched::Changed(node) => {
                 // Most updates are a kubelet repeating its status. Only the actions on a claimed
@@ -317,24 +326,46 @@ impl State {
                     known.resource_version = node.resource_version.clone();
                     *known == node
                 });
-                self.nodes.insert(node.name.clone(), node);
+                if !same {
+                    let name = node.name.clone();
+                    let before = self.nodes.insert(name.clone(), node);
+                    self.recount_node(&name, before);
+                }
                 return claimed || !same;
             }
-            Watched::Deleted(node) => _ = self.nodes.remove(&node.name),
+            Watched::Deleted(node) => {
+                let before = self.nodes.remove(&node.name);
+                self.recount_node(&node.name, before);
+            }
         }
         true
     }
 
     fn apply_daemon_sets(&mut self, news: Watched<DaemonSet>) -> bool {
-        match news {
-            Watched::Lost => self.synced.daemon_sets = false,
+        let concerns_nodes = match news {
+            Watched::Lost => {
+                self.synced.daemon_sets = false;
+                false
+            }
             Watched::Listed(sets) => {
                 self.daemon_sets = sets.into_iter().map(|set| (set.name.clone(), set)).collect();
                 self.synced.daemon_sets = true;
+                true
             }
-            Watched::Changed(set) if self.daemon_sets.get(&set.name) == Some(&set) => return false,
-            Watched::Changed(set) => _ = self.daemon_sets.insert(set.name.clone(), set),
-            Watched::Deleted(set) => _ = self.daemon_sets.remove(&set.name),
+            Watched::Changed(set) => {
+                let before = self.daemon_sets.insert(set.name.clone(), set.clone());
+                if before.as_ref() == Some(&set) {
+                    return false;
+                }
+                self.plan_of(&set.name).is_some()
+                    && before.is_none_or(|before| {
+                        before.placement != set.placement || before.selector != set.selector
+                    })
+            }
+            Watched::Deleted(set) => self.daemon_sets.remove(&set.name).is_some(),
+        };
+        if concerns_nodes {
+            self.take_census();
         }
         true
     }
@@ -351,11 +382,16 @@ impl State {
                 self.helpers.clear();
                 listed.into_iter().for_each(|pod| self.put_pod(pod, now));
                 self.synced.pods = true;
+                self.take_census();
             }
             Watched::Changed(pod) => {
                 let is_helper = pod.lent || pod.pulls.is_some();
                 let managed = is_helper || self.plan_of(&pod.daemon_set).is_some();
+                let node = pod.node.clone();
                 self.put_pod(pod, now);
+                if managed {
+                    self.recount(&node);
+                }
                 return managed;
             }
             // A pod that lost its owner no longer says which DaemonSet it was of.
@@ -368,6 +404,7 @@ impl State {
                         pods.by_node.remove(&pod.node);
                     }
                 }
+                self.recount(&pod.node);
                 return found;
             }
         }

@@ -105,7 +105,7 @@ impl Stored {
             Write::Course { plan, course, .. } => self.rollout_mut(&plan)?.course = Some(*course),
             Write::Finish { plan, .. } => self.rollout_mut(&plan)?.finished_at = Some(now),
             Write::Follow { plan, node, place } => match (self.plans.get_mut(&plan), place) {
-                (Some(plan), Some(place)) => plan.follows.entry(node).or_default().place = place,
+                (Some(plan), Some(place)) => plan.follows.edit(node, |it| it.place = place),
                 (Some(plan), None) => _ = plan.follows.remove(&node),
                 (None, Some(place)) => _ = self.upgrades.get_mut(&plan)?.places.insert(node, place),
                 (None, None) => _ = self.upgrades.get_mut(&plan)?.places.remove(&node),

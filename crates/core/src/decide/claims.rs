@@ -1,5 +1,7 @@
 //! The life of a granted claim, and the marks that go with it.
 
+use std::collections::BTreeSet;
+
 use super::Pass;
 use crate::{
     Reason,
@@ -21,11 +23,11 @@ impl<'a> Pass<'a> {
             self.out.status.claims.insert(claim.id, reasons);
         }
         // A mark can land after its claim was cancelled, and a soak sets and ends its own.
-        for node in self.state.nodes.values() {
+        let state = self.state;
+        let names: BTreeSet<_> = state.census.marked.iter().chain(self.soaking.clone()).collect();
+        for node in names.into_iter().filter_map(|name| state.nodes.get(name)) {
             let shielded = self.soaking.contains(&node.name);
-            let is_claimed =
-                || self.holders.contains_key(&node.name) || self.granting.contains(&node.name);
-            if (shielded || node.is_marked()) && !is_claimed() {
+            if !self.holders.contains_key(&node.name) && !self.granting.contains(&node.name) {
                 self.mark(node, Marks { shielded, ..Marks::default() }, Reason::Uncordoning);
             }
         }

@@ -1,5 +1,6 @@
 //! Plans, their versions, and which version each node follows.
 
+mod follows;
 mod rollback;
 mod rules;
 mod slot;
@@ -10,6 +11,7 @@ use std::{
     sync::Arc,
 };
 
+pub use follows::{Follow, Follows};
 pub use rollback::HeldBack;
 pub use rules::{Rule, Rules};
 use serde::{Deserialize, Serialize};
@@ -19,7 +21,7 @@ pub use spec::{DaemonRules, Hotfix, PlanSpec, StartupTaint};
 use crate::{
     names::{DaemonSetRef, NodeName, PlanName, RevisionId},
     observed::DaemonSet,
-    rollout::{Entry, History, Place, Rollout},
+    rollout::{Entry, History, Rollout},
     selector::Facts,
 };
 
@@ -117,15 +119,6 @@ impl<'a> Planned<'a> {
     }
 }
 
-/// What is recorded of one node in a plan.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Follow {
-    /// The version that it follows, and how it came to.
-    pub place: Place,
-    /// What it ran when each DaemonSet came under the plan.
-    pub pins: BTreeMap<DaemonSetRef, RevisionId>,
-}
-
 /// A plan, with all that is recorded of its rollouts.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Plan {
@@ -140,7 +133,7 @@ pub struct Plan {
     /// Who paused it.
     pub paused_by: Option<String>,
     /// The place of each node.
-    pub follows: BTreeMap<NodeName, Follow>,
+    pub follows: Follows,
     /// The nodes being updated.
     pub slots: BTreeMap<NodeName, Slot>,
 }
@@ -154,7 +147,7 @@ impl Plan {
             members: BTreeMap::new(),
             hotfixes: Vec::new(),
             paused_by: None,
-            follows: BTreeMap::new(),
+            follows: Follows::default(),
             slots: BTreeMap::new(),
         }
     }
@@ -291,10 +284,8 @@ impl Plan {
         let given_up = self.slots.iter().filter(|(_, slot)| slot.given_up.is_some());
         let fallbacks = given_up
             .filter_map(|(node, slot)| Some((self.follows.get(node)?, *slot.came_from.get(set)?)));
-        let followed = self.follows.values().map(|follow| (follow, follow.place.version));
-        let followed = followed.chain(fallbacks);
         let mut numbers = BTreeSet::from([self.number(), self.version_for_new_nodes()]);
-        numbers.extend(followed.clone().map(|(_, number)| number));
+        numbers.extend(self.follows.versions().chain(fallbacks.clone().map(|(_, number)| number)));
         let (mut versions, mut pins, mut on_pins) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
         for number in numbers {
             let version = self.version(number.max(joined));
@@ -304,7 +295,10 @@ impl Plan {
                 None => versions.extend(version),
             }
         }
-        let pinned = followed.filter(|(_, number)| *number < joined || on_pins.contains(number));
+        let has_pins = |number: u32| number < joined || on_pins.contains(&number);
+        let all = self.follows.versions().any(has_pins).then(|| self.follows.values());
+        let followed = all.into_iter().flatten().map(|follow| (follow, follow.place.version));
+        let pinned = followed.chain(fallbacks).filter(|(_, number)| has_pins(*number));
         pins.extend(pinned.filter_map(|(follow, _)| follow.pins.get(set)));
         (versions, pins)
     }

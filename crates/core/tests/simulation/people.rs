@@ -74,7 +74,7 @@ impl Sim {
             let state = &self.service.as_ref().unwrap().state;
             for set in sets {
                 for (node, revision) in running(state, &set, &self.db.catalogs[&set]) {
-                    plan.follows.entry(node).or_default().pins.insert(set.clone(), revision);
+                    plan.follows.edit(node, |follow| _ = follow.pins.insert(set.clone(), revision));
                 }
                 plan.members.insert(set, 1);
             }

@@ -102,7 +102,10 @@ impl Sim {
             let is_sampled = self.chance(5);
             let state = &self.service.as_ref().unwrap().state;
             let decision = decide(state, self.now);
-            assert!(!is_sampled || decision == decide(&state.clone(), self.now), "determinism");
+            if is_sampled {
+                let thorough = decide(&state.with_no_node_at_rest(), self.now);
+                assert_eq!(decision, thorough, "determinism, with the census and without");
+            }
             if decision.writes.is_empty() && decision.notes.is_empty() {
                 return self.conclude(decision);
             }

@@ -72,12 +72,20 @@ struct Run<'p, 'a> {
 
 impl<'a> Pass<'a> {
     pub(super) fn roll_out(&mut self, plan: &'a Plan) {
-        self.forget_deleted_nodes(plan);
+        let state = self.state;
+        let (names, resting) = state.census.split(plan, self.holders.keys().copied());
+        let (mut members, mut gone) = (Vec::with_capacity(names.len()), Vec::new());
+        for name in names {
+            match state.nodes.get(name) {
+                Some(node) => members.push(self.member(plan, node)),
+                None => gone.push(name),
+            }
+        }
+        self.forget_deleted_nodes(plan, gone);
         let reasons = self.prepare_daemon_sets(plan);
-        let members: Vec<_> =
-            self.state.nodes.values().map(|node| self.member(plan, node)).collect();
-        let nodes = members.iter().filter(|member| !member.daemons.is_empty()).count() as u32;
-        let (state, mut engine) = (self.state, Engine::new(self, plan.name(), &plan.history()));
+        let nodes = resting.done + members.iter().filter(|m| !m.daemons.is_empty()).count() as u32;
+        let mut engine = Engine::new(self, plan.name(), &plan.history());
+        resting.entered.into_iter().for_each(|(phase, count)| engine.entered[phase] = count);
         engine.follow_upstream(self, || Change::of_plan(state, plan));
         // A rollback goes at the pace of the version that it goes back to.
         let paced_by = plan.newest.meaning.rollback_to.and_then(|number| plan.version(number));
@@ -87,6 +95,7 @@ impl<'a> Pass<'a> {
             version: plan.number(),
             seen: sets.map(|set| (set.name.clone(), (set.uid.clone(), set.generation))).collect(),
             nodes,
+            done: resting.done,
             slots: plan.slots.values().filter(|slot| slot.charge == Charge::Budget).count() as u32,
             slot_limit: max_unavailable.of(engine.base(nodes)),
             reasons,
@@ -138,7 +147,7 @@ impl<'a> Pass<'a> {
         Member { node, followed, daemons, changing, slot, claim, stands_in_for }
     }
 
-    fn forget_deleted_nodes(&mut self, plan: &Plan) {
+    fn forget_deleted_nodes(&mut self, plan: &Plan, recorded: Vec<&NodeName>) {
         let gone = |node: &&NodeName| !self.state.nodes.contains_key(*node);
         let name = || plan.name().clone();
         // A claimed node may register again. It is then as down as it was, and must not fall back
@@ -151,7 +160,7 @@ impl<'a> Pass<'a> {
         for node in plan.slots.keys().filter(gone).filter(is_for_good).cloned() {
             self.out.writes.push(Write::Slot { plan: name(), node, slot: None });
         }
-        for node in plan.follows.keys().filter(gone).filter(unclaimed).cloned() {
+        for node in recorded.into_iter().filter(unclaimed).cloned() {
             self.out.writes.push(Write::Follow { plan: name(), node, place: None });
         }
     }
@@ -171,7 +180,9 @@ impl<'a> Run<'_, 'a> {
             }
             if let Some(phase) = plan.entered(name).filter(|_| aside.is_none()) {
                 self.engine.entered[phase] += 1;
-                spread.count(self.kind(member), member.node);
+                if !self.engine.is_finished() {
+                    spread.count(self.kind(member), member.node);
+                }
                 self.pass.soaking.extend(plan.is_soaking(name).then_some(name));
             }
         }

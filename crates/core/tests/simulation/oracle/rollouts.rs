@@ -57,7 +57,8 @@ impl Sim {
                 let suits = by_version(plan, set, known, followed).as_ref() == Some(&daemon.runs);
                 let mut plan = plan.clone();
                 if batch.iter().any(advances) {
-                    plan.follows.get_mut(node).unwrap().place.version = plan.newest.rollout.number;
+                    let newest = plan.number();
+                    plan.follows.edit(node.clone(), |follow| follow.place.version = newest);
                 }
                 let wanted = planned(&plan, set, known);
                 if suits && wanted.as_ref() != Some(&daemon.runs) {
