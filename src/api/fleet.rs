@@ -8,6 +8,7 @@ use lockstep_core::{
     reason::some_of,
     selector::label_key,
 };
+use lockstep_proto::EncodedChanges;
 use lockstep_proto::v1::{self, fleet_service_server::FleetService};
 use tonic::{Request, Response};
 
@@ -113,7 +114,7 @@ impl FleetService for Api {
         Ok(Response::new(self.follow_summary(&request.get_ref().cluster)?))
     }
 
-    type WatchNodesStream = Stream<v1::WatchNodesResponse>;
+    type WatchNodesStream = Stream<EncodedChanges>;
 
     async fn watch_nodes(
         &self,
@@ -122,7 +123,7 @@ impl FleetService for Api {
         Ok(Response::new(self.follow_nodes(request.into_inner())?))
     }
 
-    type WatchClaimsStream = Stream<v1::WatchClaimsResponse>;
+    type WatchClaimsStream = Stream<EncodedChanges>;
 
     async fn watch_claims(
         &self,
@@ -131,7 +132,7 @@ impl FleetService for Api {
         Ok(Response::new(self.follow_claims(request.into_inner())?))
     }
 
-    type WatchRolloutsStream = Stream<v1::WatchRolloutsResponse>;
+    type WatchRolloutsStream = Stream<EncodedChanges>;
 
     async fn watch_rollouts(
         &self,
@@ -140,7 +141,7 @@ impl FleetService for Api {
         Ok(Response::new(self.follow_rollouts(request.into_inner())?))
     }
 
-    type WatchEventsStream = Stream<v1::WatchEventsResponse>;
+    type WatchEventsStream = Stream<EncodedChanges>;
 
     async fn watch_events(
         &self,

@@ -2,7 +2,8 @@
 
 use std::{sync::Arc, time::Duration};
 
-use lockstep_proto::v1;
+use lockstep_proto::{EncodedChanges, v1};
+use prost::{Message, bytes::Bytes};
 use tonic::Status;
 
 use super::{
@@ -27,7 +28,12 @@ const LONGEST_READ: Duration = Duration::from_secs(10);
 pub(super) struct Frame {
     after: i64,
     through: i64,
-    events: Vec<v1::Event>,
+    events: Vec<(v1::Event, Bytes)>,
+}
+
+fn encoded(events: Vec<v1::Event>) -> Vec<(v1::Event, Bytes)> {
+    let encodings: Vec<_> = events.iter().map(|event| event.encode_to_vec().into()).collect();
+    events.into_iter().zip(encodings).collect()
 }
 
 /// Reads the log for all watchers. It polls, since any replica may write to it.
@@ -62,7 +68,7 @@ async fn read(site: &Site, known: Option<i64>) -> store::Result<Frame> {
     let span = between(after, through, BATCH);
     let events = site.store.events(&EventFilter::default(), span).await?;
     let through = events.get(BATCH - 1).map_or(through, |last| last.id.cast_signed());
-    Ok(Frame { after, through, events })
+    Ok(Frame { after, through, events: encoded(events) })
 }
 
 fn between(after: i64, through: i64, limit: usize) -> EventSpan {
@@ -97,27 +103,33 @@ impl Watcher {
     pub async fn run(
         self,
         mut frames: Subscription<Frame>,
-        sink: Sink<v1::WatchEventsResponse>,
+        sink: Sink<EncodedChanges>,
     ) -> std::result::Result<(), Status> {
         let mut frame = frames.first().await?;
         let (mut sent, mut reset) = self.starting_point(frame.through).await?;
         let mut synced = false;
         loop {
             // Only a watcher that is new, or has missed a frame, reads for itself.
-            let events = if sent < frame.after {
-                self.read(&self.filter, between(sent, frame.through, BATCH)).await?
+            let own;
+            let all = if sent < frame.after {
+                own = encoded(self.read(&self.filter, between(sent, frame.through, BATCH)).await?);
+                &own
             } else {
-                let unsent = frame.events.iter().filter(|event| event.id.cast_signed() > sent);
-                unsent.filter(|event| self.filter.passes(event)).cloned().collect()
+                &frame.events
             };
+            let is_due =
+                |event: &v1::Event| event.id.cast_signed() > sent && self.filter.passes(event);
+            let events: Vec<_> = all.iter().filter(|(event, _)| is_due(event)).collect();
             // The token may be from a replica that has read further.
-            sent = events.get(BATCH - 1).map_or(frame.through, |e| e.id.cast_signed()).max(sent);
+            sent =
+                events.get(BATCH - 1).map_or(frame.through, |(e, _)| e.id.cast_signed()).max(sent);
             let has_caught_up = sent >= frame.through;
             if !events.is_empty() || !synced {
                 synced |= has_caught_up;
                 let (reset, resume_token) = (std::mem::take(&mut reset), sent.to_string());
                 let mark = Some(v1::WatchMark { reset, synced, resume_token });
-                sink.send(v1::WatchEventsResponse { mark, events }).await?;
+                let items = events.into_iter().map(|(_, encoded)| encoded.clone()).collect();
+                sink.send(EncodedChanges { mark, items, removed: vec![] }).await?;
             }
             if has_caught_up {
                 frame = frames.next().await?;

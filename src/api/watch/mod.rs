@@ -10,10 +10,10 @@ use std::{collections::HashMap, sync::Arc};
 
 use feed::{Feed, after_passes};
 use lockstep_core::status::Status;
-use lockstep_proto::v1;
+use lockstep_proto::{EncodedChanges, v1};
 use parking_lot::Mutex;
 pub(super) use stream::Stream;
-use table::{Batch, Cursor, Frame, Holdings, Item};
+use table::{Cursor, Frame, Holdings};
 use tokio::sync::watch;
 
 use super::{Api, Result};
@@ -61,10 +61,9 @@ impl LastSummary {
 type NextFrame<T> = fn(&Site, Option<&Frame<T>>) -> Option<Frame<T>>;
 
 /// A watch of a set of named things.
-struct Topic<T: Item, M> {
+struct Topic<T> {
     feed: fn(&Feeds) -> &Feed<Frame<T>>,
     frame: NextFrame<T>,
-    response: fn(Batch<T::Message>) -> M,
 }
 
 impl Api {
@@ -103,18 +102,10 @@ impl Api {
     pub(super) fn follow_nodes(
         &self,
         request: v1::WatchNodesRequest,
-    ) -> Result<Stream<v1::WatchNodesResponse>> {
+    ) -> Result<Stream<EncodedChanges>> {
         let v1::WatchNodesRequest { cluster, resume_token, filter, name } = request;
         let filter = parse::node_filter(filter)?;
-        let topic = Topic {
-            feed: |feeds| &feeds.nodes,
-            frame: topics::nodes,
-            response: |(mark, nodes, removed)| v1::WatchNodesResponse {
-                mark: Some(mark),
-                nodes,
-                removed,
-            },
-        };
+        let topic = Topic { feed: |feeds| &feeds.nodes, frame: topics::nodes };
         self.follow(topic, &cluster, &resume_token, move |node| {
             fits(&name, &node.name) && node.passes(&filter)
         })
@@ -123,18 +114,10 @@ impl Api {
     pub(super) fn follow_claims(
         &self,
         request: v1::WatchClaimsRequest,
-    ) -> Result<Stream<v1::WatchClaimsResponse>> {
+    ) -> Result<Stream<EncodedChanges>> {
         let v1::WatchClaimsRequest { cluster, resume_token, node, id } = request;
         let id = if id.is_empty() { id } else { super::claims::claim_id(&id)?.to_string() };
-        let topic = Topic {
-            feed: |feeds| &feeds.claims,
-            frame: topics::claims,
-            response: |(mark, claims, removed)| v1::WatchClaimsResponse {
-                mark: Some(mark),
-                claims,
-                removed,
-            },
-        };
+        let topic = Topic { feed: |feeds| &feeds.claims, frame: topics::claims };
         self.follow(topic, &cluster, &resume_token, move |claim| {
             fits(&node, &claim.node) && fits(&id, &claim.id)
         })
@@ -143,24 +126,16 @@ impl Api {
     pub(super) fn follow_rollouts(
         &self,
         request: v1::WatchRolloutsRequest,
-    ) -> Result<Stream<v1::WatchRolloutsResponse>> {
+    ) -> Result<Stream<EncodedChanges>> {
         let v1::WatchRolloutsRequest { cluster, resume_token, name } = request;
-        let topic = Topic {
-            feed: |feeds| &feeds.rollouts,
-            frame: topics::rollouts,
-            response: |(mark, rollouts, removed)| v1::WatchRolloutsResponse {
-                mark: Some(mark),
-                rollouts,
-                removed,
-            },
-        };
+        let topic = Topic { feed: |feeds| &feeds.rollouts, frame: topics::rollouts };
         self.follow(topic, &cluster, &resume_token, move |rollout| fits(&name, &rollout.name))
     }
 
     pub(super) fn follow_events(
         &self,
         request: v1::WatchEventsRequest,
-    ) -> Result<Stream<v1::WatchEventsResponse>> {
+    ) -> Result<Stream<EncodedChanges>> {
         let (site, feeds) = self.feeds(&request.cluster)?;
         let watcher = events::Watcher::new(site.clone(), request)?;
         self.watches.limits.open(&self.stopping, |sink| {
@@ -168,25 +143,25 @@ impl Api {
         })
     }
 
-    fn follow<T: Item, M: Send + 'static>(
+    fn follow<T: Send + Sync + 'static>(
         &self,
-        topic: Topic<T, M>,
+        topic: Topic<T>,
         cluster: &str,
         resume_token: &str,
         passes: impl Fn(&T) -> bool + Send + 'static,
-    ) -> Result<Stream<M>> {
+    ) -> Result<Stream<EncodedChanges>> {
         let ((site, feeds), had) = (self.feeds(cluster)?, Holdings::from_token(resume_token)?);
-        let Topic { feed, frame, response } = topic;
+        let Topic { feed, frame } = topic;
         self.watches.limits.open(&self.stopping, |sink| {
             let mut frames = feed(&feeds).subscribe(|outlet| after_passes(site, outlet, frame));
             async move {
                 let (mut cursor, snapshot) = Cursor::start(frames.first().await?, had, passes);
                 for batch in snapshot {
-                    sink.send(response(batch)).await?;
+                    sink.send(batch).await?;
                 }
                 loop {
                     for batch in cursor.advance(frames.next().await?) {
-                        sink.send(response(batch)).await?;
+                        sink.send(batch).await?;
                     }
                 }
             }

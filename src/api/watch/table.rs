@@ -8,7 +8,8 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use aws_lc_rs::digest::{SHA256, digest};
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
-use lockstep_proto::v1;
+use lockstep_proto::{EncodedChanges, v1};
+use prost::bytes::Bytes;
 
 use crate::convert::{At, FieldError};
 
@@ -16,17 +17,12 @@ const BUCKETS: usize = 32;
 /// So many things go in one message, which keeps it well under gRPC's usual 4 MiB.
 const BATCH: usize = 250;
 
-/// Something that can be watched.
-pub(super) trait Item: PartialEq + Send + Sync + 'static {
-    /// What watchers are sent of it.
-    type Message: prost::Message + Clone;
-
-    fn message(&self) -> &Self::Message;
-}
-
 struct Entry<T> {
     name: Arc<str>,
+    /// What filters test.
     item: T,
+    /// What watchers are sent.
+    encoded: Bytes,
     name_digest: u64,
     digest: u64,
 }
@@ -46,15 +42,19 @@ fn short_digest(bytes: &[u8]) -> u64 {
     digest(&SHA256, bytes).as_ref().first_chunk().map_or(0, |first| u64::from_be_bytes(*first))
 }
 
-impl<T: Item> Frame<T> {
-    /// The frame of `items`, unless they are those of `last`.
-    pub fn after(last: Option<&Self>, items: impl Iterator<Item = (String, T)>) -> Option<Self> {
-        let entry = |(name, item): (String, T)| {
+impl<T: PartialEq> Frame<T> {
+    /// The frame of `items`, each with its name and its message, unless they are those of `last`.
+    pub fn after(
+        last: Option<&Self>,
+        items: impl Iterator<Item = (String, T, Vec<u8>)>,
+    ) -> Option<Self> {
+        let entry = |(name, item, encoded): (String, T, Vec<u8>)| {
             let known = last.and_then(|last| last.entries.get(name.as_str()));
-            let entry = known.filter(|known| known.item == item).cloned().unwrap_or_else(|| {
-                let digest = short_digest(&prost::Message::encode_to_vec(item.message()));
-                let name_digest = short_digest(name.as_bytes());
-                Arc::new(Entry { name: name.into(), item, name_digest, digest })
+            let same = known.filter(|known| known.encoded == encoded && known.item == item);
+            let entry = same.cloned().unwrap_or_else(|| {
+                let (digest, name_digest) = (short_digest(&encoded), short_digest(name.as_bytes()));
+                let (name, encoded) = (name.into(), encoded.into());
+                Arc::new(Entry { name, item, encoded, name_digest, digest })
             });
             (entry.name.clone(), entry)
         };
@@ -63,7 +63,9 @@ impl<T: Item> Frame<T> {
         (frame.serial, frame.changes) = (last.serial + 1, frame.changes_since(last));
         (!frame.changes.is_empty()).then_some(frame)
     }
+}
 
+impl<T> Frame<T> {
     fn changes_since(&self, earlier: &Self) -> Vec<Change<T>> {
         let changed =
             self.entries.values().filter_map(|new| match earlier.entries.get(&new.name) {
@@ -117,9 +119,6 @@ pub(super) fn foreign_token() -> FieldError {
     At::root("resumeToken").error("it is not from this kind of watch; start again without it")
 }
 
-/// One message of a watch: its mark, what is new or changed, and the names of what is gone.
-pub(super) type Batch<M> = (v1::WatchMark, Vec<M>, Vec<String>);
-
 /// One watcher's place.
 pub(super) struct Cursor<T, P> {
     frame: Arc<Frame<T>>,
@@ -127,13 +126,13 @@ pub(super) struct Cursor<T, P> {
     passes: P,
 }
 
-impl<T: Item, P: Fn(&T) -> bool> Cursor<T, P> {
+impl<T, P: Fn(&T) -> bool> Cursor<T, P> {
     /// Starts at `frame`, with the messages that bring a watcher there from what it `had`.
     pub fn start(
         frame: Arc<Frame<T>>,
         had: Option<Holdings>,
         passes: P,
-    ) -> (Self, impl Iterator<Item = Batch<T::Message>> + use<T, P>) {
+    ) -> (Self, impl Iterator<Item = EncodedChanges> + use<T, P>) {
         let mut due: Vec<_> = frame.entries.values().filter(|e| passes(&e.item)).cloned().collect();
         let mut holdings = Holdings::default();
         due.iter().for_each(|entry| holdings.toggle(entry));
@@ -150,7 +149,7 @@ impl<T: Item, P: Fn(&T) -> bool> Cursor<T, P> {
     pub fn advance(
         &mut self,
         frame: Arc<Frame<T>>,
-    ) -> impl Iterator<Item = Batch<T::Message>> + use<T, P> {
+    ) -> impl Iterator<Item = EncodedChanges> + use<T, P> {
         // Only a watcher that missed a frame has to compare for itself.
         let own = (frame.serial != self.frame.serial + 1).then(|| frame.changes_since(&self.frame));
         let (mut due, mut removed) = (Vec::new(), Vec::new());
@@ -172,12 +171,12 @@ impl<T: Item, P: Fn(&T) -> bool> Cursor<T, P> {
 }
 
 /// At least one message. Each is made only when it is asked for, and the last has the token.
-fn batches<T: Item>(
+fn batches<T>(
     first: v1::WatchMark,
     due: Vec<Arc<Entry<T>>>,
     mut removed: Vec<String>,
     mut token: String,
-) -> impl Iterator<Item = Batch<T::Message>> {
+) -> impl Iterator<Item = EncodedChanges> {
     let count = due.len().div_ceil(BATCH).max(1);
     (0..count).map(move |index| {
         let is_last = index + 1 == count;
@@ -187,19 +186,22 @@ fn batches<T: Item>(
             resume_token: if is_last { std::mem::take(&mut token) } else { String::new() },
         };
         let batch = due.iter().skip(index * BATCH).take(BATCH);
-        let messages = batch.map(|entry| entry.item.message().clone()).collect();
-        (mark, messages, std::mem::take(&mut removed))
+        let items = batch.map(|entry| entry.encoded.clone()).collect();
+        EncodedChanges { mark: Some(mark), items, removed: std::mem::take(&mut removed) }
     })
 }
 
 #[cfg(test)]
 mod tests {
+    use prost::Message;
+
     use super::*;
 
     type World = BTreeMap<String, v1::Rollout>;
 
     fn frame(last: Option<&Frame<v1::Rollout>>, world: &World) -> Option<Arc<Frame<v1::Rollout>>> {
-        Frame::after(last, world.clone().into_iter()).map(Arc::new)
+        let items = world.iter().map(|(name, it)| (name.clone(), it.clone(), it.encode_to_vec()));
+        Frame::after(last, items).map(Arc::new)
     }
 
     fn put(world: &mut World, number: u32, done: u32) {
@@ -217,8 +219,11 @@ mod tests {
     }
 
     impl Client {
-        fn take(&mut self, messages: impl Iterator<Item = Batch<v1::Rollout>>) {
-            for (mark, items, removed) in messages {
+        fn take(&mut self, messages: impl Iterator<Item = EncodedChanges>) {
+            for message in messages {
+                let v1::WatchRolloutsResponse { mark, rollouts: items, removed } =
+                    Message::decode(&*message.encode_to_vec()).unwrap();
+                let mark = mark.unwrap();
                 if mark.reset {
                     (self.has, self.resets) = (World::new(), self.resets + 1);
                 }

@@ -9,17 +9,17 @@ use lockstep_core::{
     selector::Facts,
 };
 use lockstep_proto::v1;
+use prost::Message;
 
-use super::table::{Frame, Item};
+use super::table::Frame;
 use crate::{convert::show, site::Site};
 
 /// So many nodes are read under one lock, for which the reconciler and the webhook may be waiting.
 const AT_ONCE: usize = 200;
 
-/// A node as it is sent, with what filters test.
+/// What filters test of a node.
 #[derive(PartialEq)]
 pub(super) struct Node {
-    message: v1::Node,
     pub name: NodeName,
     facts: Facts,
     glance: Glance,
@@ -28,30 +28,6 @@ pub(super) struct Node {
 impl Node {
     pub fn passes(&self, filter: &NodeFilter) -> bool {
         filter.passes(&self.name, &self.facts, || &self.glance)
-    }
-}
-
-impl Item for Node {
-    type Message = v1::Node;
-
-    fn message(&self) -> &v1::Node {
-        &self.message
-    }
-}
-
-impl Item for v1::Claim {
-    type Message = Self;
-
-    fn message(&self) -> &Self {
-        self
-    }
-}
-
-impl Item for v1::Rollout {
-    type Message = Self;
-
-    fn message(&self) -> &Self {
-        self
     }
 }
 
@@ -68,18 +44,18 @@ pub(super) fn nodes(site: &Site, last: Option<&Frame<Node>>) -> Option<Frame<Nod
         let part: Vec<_> = site.look(|state, status| {
             let survey = Survey::new(state, status);
             let rest = (after.as_deref().map_or(Unbounded, Excluded), Unbounded);
-            let nodes = state.nodes.range::<str, _>(rest).take(AT_ONCE).map(|(name, node)| Node {
-                message: show::node(node, &survey),
-                name: name.clone(),
-                facts: node.facts.clone(),
-                glance: survey.glance(node),
+            let nodes = state.nodes.range::<str, _>(rest).take(AT_ONCE).map(|(name, node)| {
+                let (facts, glance) = (node.facts.clone(), survey.glance(node));
+                (Node { name: name.clone(), facts, glance }, show::node(node, &survey))
             });
             nodes.collect()
         });
-        after = Some(part.last()?.name.clone());
+        after = Some(part.last()?.0.name.clone());
         Some(part)
     });
-    Frame::after(last, parts.flatten().map(|node| (node.name.to_string(), node)))
+    let item =
+        |(node, shown): (Node, v1::Node)| (node.name.to_string(), node, shown.encode_to_vec());
+    Frame::after(last, parts.flatten().map(item))
 }
 
 pub(super) fn claims(site: &Site, last: Option<&Frame<v1::Claim>>) -> Option<Frame<v1::Claim>> {
@@ -87,7 +63,7 @@ pub(super) fn claims(site: &Site, last: Option<&Frame<v1::Claim>>) -> Option<Fra
     let claims: Vec<_> = site.look(|state, status| {
         state.stored.claims.values().map(|claim| show::claim(claim, status)).collect()
     });
-    Frame::after(last, claims.into_iter().map(|claim| (claim.id.clone(), claim)))
+    Frame::after(last, claims.into_iter().map(|claim| whole(claim.id.clone(), claim)))
 }
 
 pub(super) fn rollouts(
@@ -99,5 +75,11 @@ pub(super) fn rollouts(
         let names = state.stored.plans.keys().chain(state.stored.upgrades.keys());
         names.filter_map(|name| show::rollout(name, state, status)).collect()
     });
-    Frame::after(last, rollouts.into_iter().map(|rollout| (rollout.name.clone(), rollout)))
+    Frame::after(last, rollouts.into_iter().map(|rollout| whole(rollout.name.clone(), rollout)))
+}
+
+/// A thing whose filters test its message.
+fn whole<M: Message>(name: String, message: M) -> (String, M, Vec<u8>) {
+    let encoded = message.encode_to_vec();
+    (name, message, encoded)
 }
