@@ -6,11 +6,9 @@
 
 use std::time::{Duration, Instant};
 
-use lockstep_proto::v1::RolloutState;
-
 use super::{Bench, set_name};
 use crate::claims::{Claims, round};
-use crate::common::{await_rest, median, node_name};
+use crate::common::{median, node_name};
 use crate::harness::fixtures::{PLAN, V2, daemon_set};
 use crate::harness::wait::until;
 use crate::probe::metric;
@@ -34,7 +32,7 @@ pub async fn measure(bench: &Bench) -> Latency {
     bench.cluster.install(&daemon_set(&set_name(0), V2)).await;
     let version = async || bench.service.rollout(PLAN).await.unwrap().version;
     until("a new version", version, |version| *version == 2).await;
-    await_rest(&bench.service, RolloutState::Paused).await;
+    bench.service.rollout_waits(PLAN, "Paused").await;
     Latency { settled, waiting: claim(bench).await }
 }
 
@@ -47,8 +45,9 @@ async fn claim(bench: &Bench) -> Times {
     };
     let (claims, before) = (Claims::connect(service, true), passes().await);
     for number in 0..ROUNDS {
-        let start = Instant::now();
-        round(&claims, bench.cluster.client(), &node_name(number % bench.nodes)).await;
+        // An old kubelet, about which the versions agree.
+        let (node, start) = (node_name((number * 10 + 1) % bench.nodes), Instant::now());
+        round(&claims, bench.cluster.client(), &node).await;
         times.push(start.elapsed());
     }
     let after = passes().await;
