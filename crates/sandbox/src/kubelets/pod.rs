@@ -5,9 +5,8 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Pod, PodStatus};
-use kube::api::{DeleteParams, ListParams, Patch, PatchParams, Preconditions};
+use kube::api::{DeleteParams, ListParams, PostParams, Preconditions};
 use kube::{Api, Client, ResourceExt};
-use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::Instant;
 use uuid::Uuid;
@@ -187,14 +186,13 @@ pub(super) async fn shut_down_all(client: &Client, machine: &Machine) -> kube::R
     }
 }
 
-/// The resource version makes it safe to write whole lists, with other writers' conditions in them.
+/// The resource version makes it safe to write the whole status, with other writers' conditions in
+/// it. That costs the API server less than a patch.
 async fn report(client: &Client, pod: &Pod, status: &PodStatus) -> kube::Result<Pod> {
-    let patch = Patch::Merge(json!({
-        "metadata": {"resourceVersion": pod.metadata.resource_version},
-        "status": status,
-    }));
-    let mut pod =
-        api(client, pod).patch_status(&pod.name_any(), &PatchParams::default(), &patch).await?;
+    let (metadata, spec) = (pod.metadata.clone(), pod.spec.clone());
+    let reported = Pod { metadata, spec, status: Some(status.clone()) };
+    let (name, params) = (pod.name_any(), PostParams::default());
+    let mut pod = api(client, pod).replace_status(&name, &params, &reported).await?;
     pod.metadata.managed_fields = None;
     Ok(pod)
 }
