@@ -6,19 +6,50 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use crate::{
     State,
     ledger::Ledger,
-    names::{NodeName, PlanName},
+    names::{DaemonSetRef, NodeName, PlanName},
     observed::Node,
     plan::Plan,
+    rollout::Place,
 };
 
-/// What a node that a plan has nothing to do for adds to that plan's status.
-#[derive(Clone, Copy, Debug)]
-struct Rest {
-    has_daemons: bool,
-    phase: Option<usize>,
+/// A node with no slot, whose daemons are ready and as its version plans them.
+#[derive(Clone, Debug)]
+pub(crate) struct Calm {
+    pub place: Place,
+    pub has_daemons: bool,
+    /// The DaemonSets whose pod the newest version changes.
+    pub changing: Vec<DaemonSetRef>,
 }
 
-/// The sum of that, over some nodes.
+impl Calm {
+    /// Claims apart. To say no is always safe, and the simulation checks each yes against a pass
+    /// that looks at every daemon.
+    fn of(state: &State, plan: &Plan, node: &Node) -> Option<Self> {
+        let place = plan.follows.get(&node.name)?.place;
+        if plan.slots.contains_key(&node.name) {
+            return None;
+        }
+        let mut calm = Self { place, has_daemons: false, changing: Vec::new() };
+        for mut daemon in state.daemons(plan, node, place.version) {
+            (daemon.stopped_by, calm.has_daemons) = (None, true);
+            if !node.ready || daemon.revision().is_err() || daemon.serving(None).is_err() {
+                return None;
+            }
+            if place.version != plan.number() && daemon.change(None).is_some() {
+                calm.changing.push(daemon.set.name.clone());
+            }
+        }
+        Some(calm)
+    }
+
+    /// Whether a pass would only count it.
+    fn is_at_rest(&self, plan: &Plan) -> bool {
+        let is_watched = self.place.phase.is_some() && plan.newest.rollout.finished_at.is_none();
+        self.place.version == plan.number() && !is_watched
+    }
+}
+
+/// What the nodes at rest add to a plan's status.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Resting {
     /// Those that have a daemon.
@@ -28,9 +59,9 @@ pub(crate) struct Resting {
 }
 
 impl Resting {
-    fn count(&mut self, rest: Rest, by: i32) {
-        let done = Some(&mut self.done).filter(|_| rest.has_daemons);
-        let entered = rest.phase.map(|phase| self.entered.entry(phase).or_default());
+    fn count(&mut self, calm: &Calm, by: i32) {
+        let done = Some(&mut self.done).filter(|_| calm.has_daemons);
+        let entered = calm.place.phase.map(|phase| self.entered.entry(phase).or_default());
         done.into_iter().chain(entered).for_each(|n| *n = n.saturating_add_signed(by));
     }
 }
@@ -38,45 +69,29 @@ impl Resting {
 /// One plan's nodes, whether they exist or are only recorded.
 #[derive(Clone, Debug, Default)]
 struct Roll {
-    restless: BTreeSet<NodeName>,
-    at_rest: HashMap<NodeName, Rest>,
+    restless: BTreeMap<NodeName, Option<Calm>>,
+    at_rest: HashMap<NodeName, Calm>,
     resting: Resting,
 }
 
 impl Roll {
     fn recount(&mut self, state: &State, plan: &Plan, name: &NodeName) {
         let node = state.nodes.get(name);
-        if let Some(rest) = self.at_rest.remove(name) {
-            self.resting.count(rest, -1);
+        if let Some(calm) = self.at_rest.remove(name) {
+            self.resting.count(&calm, -1);
         }
-        if let Some(rest) = node.and_then(|node| rest(state, plan, node)) {
-            self.restless.remove(name);
-            self.at_rest.insert(name.clone(), rest);
-            self.resting.count(rest, 1);
-        } else if node.is_some() || plan.follows.contains_key(name) {
-            self.restless.insert(name.clone());
-        } else {
-            self.restless.remove(name);
-        }
-    }
-}
-
-/// Whether a pass would find `node` done and do nothing for it, claims apart. To say no is always
-/// safe. The simulation checks each yes against a pass that visits every node.
-fn rest(state: &State, plan: &Plan, node: &Node) -> Option<Rest> {
-    let place = plan.follows.get(&node.name)?.place;
-    let is_watched = place.phase.is_some() && plan.newest.rollout.finished_at.is_none();
-    if place.version != plan.number() || is_watched || plan.slots.contains_key(&node.name) {
-        return None;
-    }
-    let mut has_daemons = false;
-    for mut daemon in state.daemons(plan, node, place.version) {
-        (daemon.stopped_by, has_daemons) = (None, true);
-        if !node.ready || daemon.revision().is_err() || daemon.serving(None).is_err() {
-            return None;
+        match node.and_then(|node| Calm::of(state, plan, node)) {
+            Some(calm) if calm.is_at_rest(plan) => {
+                self.restless.remove(name);
+                self.resting.count(&calm, 1);
+                self.at_rest.insert(name.clone(), calm);
+            }
+            None if node.is_none() && !plan.follows.contains_key(name) => {
+                self.restless.remove(name);
+            }
+            calm => _ = self.restless.insert(name.clone(), calm),
         }
     }
-    Some(Rest { has_daemons, phase: place.phase })
 }
 
 /// All of it follows from the rest of the state.
@@ -101,15 +116,17 @@ impl Census {
         &'a self,
         plan: &Plan,
         claimed: impl Iterator<Item = &'a NodeName>,
-    ) -> (Vec<&'a NodeName>, Resting) {
+    ) -> (Vec<(&'a NodeName, Option<&'a Calm>)>, Resting) {
         let Some(roll) = self.rolls.get(plan.name()) else { return Default::default() };
-        let (mut names, mut resting) = (Vec::from_iter(&roll.restless), roll.resting.clone());
-        for (name, rest) in claimed.filter_map(|name| roll.at_rest.get_key_value(name)) {
-            resting.count(*rest, -1);
-            names.push(name);
+        let mut names: Vec<_> =
+            roll.restless.iter().map(|(name, it)| (name, it.as_ref())).collect();
+        let mut resting = roll.resting.clone();
+        for (name, calm) in claimed.filter_map(|name| roll.at_rest.get_key_value(name)) {
+            resting.count(calm, -1);
+            names.push((name, None));
         }
         if names.len() > roll.restless.len() {
-            names.sort();
+            names.sort_by_key(|(name, _)| *name);
         }
         (names, resting)
     }
@@ -149,13 +166,14 @@ impl State {
         self.recount(name);
     }
 
-    /// The same state counted afresh, with every node to be visited. It has to decide the same.
-    pub fn with_no_node_at_rest(&self) -> Self {
+    /// The same state counted afresh, with every daemon to be looked at. It has to decide the same.
+    pub fn with_no_node_calm(&self) -> Self {
         let mut state = self.clone();
         state.take_census();
         for roll in state.census.rolls.values_mut() {
-            roll.restless.extend(std::mem::take(&mut roll.at_rest).into_keys());
-            roll.resting = Resting::default();
+            let names = roll.restless.keys().chain(roll.at_rest.keys());
+            let restless = names.map(|name| (name.clone(), None)).collect();
+            *roll = Roll { restless, ..Roll::default() };
         }
         state
     }

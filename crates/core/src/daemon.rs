@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use crate::{
     Reason, State,
     hand_over::{HandOver, Strategy, shared_host_port},
-    names::{ClaimId, NodeName},
+    names::{ClaimId, DaemonSetRef, NodeName},
     observed::{DaemonSet, Health, Node, Pod},
     placement::Fit,
     plan::{Charge, Plan, Planned, Slot},
@@ -59,25 +59,29 @@ impl State {
         node: &'a Node,
         version: u32,
     ) -> impl Iterator<Item = Daemon<'a>> {
-        plan.members.keys().filter_map(move |name| {
-            let set = self.daemon_sets.get(name)?;
-            let (pods, fit) = (self.pods(name, &node.name), set.placement.fit(node));
-            belongs(fit, pods).then(|| Daemon {
-                plan,
-                set,
-                catalog: self.catalog(name),
-                node,
-                planned: plan.planned(name, &node.name, &node.facts, version),
-                pods,
-                hand_over: plan
-                    .newest
-                    .spec
-                    .rules(name)
-                    .map(|rules| rules.hand_over)
-                    .unwrap_or_default(),
-                stopped_by: self.stopped_by(plan, name, &node.name),
-                fit,
-            })
+        plan.members.keys().filter_map(move |name| self.daemon(plan, name, node, version))
+    }
+
+    /// One of those, if it belongs there.
+    pub(crate) fn daemon<'a>(
+        &'a self,
+        plan: &'a Plan,
+        name: &DaemonSetRef,
+        node: &'a Node,
+        version: u32,
+    ) -> Option<Daemon<'a>> {
+        let set = self.daemon_sets.get(name)?;
+        let (pods, fit) = (self.pods(name, &node.name), set.placement.fit(node));
+        belongs(fit, pods).then(|| Daemon {
+            plan,
+            set,
+            catalog: self.catalog(name),
+            node,
+            planned: plan.planned(name, &node.name, &node.facts, version),
+            pods,
+            hand_over: plan.newest.spec.rules(name).map(|it| it.hand_over).unwrap_or_default(),
+            stopped_by: self.stopped_by(plan, name, &node.name),
+            fit,
         })
     }
 }
@@ -108,6 +112,25 @@ impl<'a> Daemon<'a> {
     pub fn stale(&self) -> impl Iterator<Item = &'a Pod> + use<'a> {
         let daemon = *self;
         self.pods.iter().filter(move |pod| daemon.is_stale(pod))
+    }
+
+    /// What it is under the newest version, if moving the node there changes its pod.
+    pub(crate) fn change(&self, slot: Option<&Slot>) -> Option<Self> {
+        let (plan, node) = (self.plan, self.node);
+        let planned = plan.planned(&self.set.name, &node.name, &node.facts, plan.number());
+        let next = Self { planned, ..*self };
+        let differs = planned.enforced().is_some_and(|id| Some(id) != self.planned.revision());
+        // A pod that is stale under both versions is replaced whether the node moves or not.
+        let is_new_work = differs || planned.enforced() != self.planned.enforced();
+        // It has a slot to give back, or to try again with, and can't wait for the last phase.
+        let is_given_up = slot.is_some_and(|slot| self.is_given_up(slot));
+        let awaits_drain =
+            || self.hand_over.drain_node && slot.is_some_and(|s| self.stale().any(|p| s.dooms(p)));
+        let changes = is_new_work && next.stale().count() > 0
+            || differs && !self.pods.iter().any(Pod::is_live)
+            || planned.enforced().is_some() && is_given_up
+            || differs && awaits_drain();
+        changes.then_some(next)
     }
 
     /// Whether its pod goes before the next one comes, and that asks for exactly as much.

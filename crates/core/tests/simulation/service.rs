@@ -103,7 +103,7 @@ impl Sim {
             let state = &self.service.as_ref().unwrap().state;
             let decision = decide(state, self.now);
             if is_sampled {
-                let thorough = decide(&state.with_no_node_at_rest(), self.now);
+                let thorough = decide(&state.with_no_node_calm(), self.now);
                 assert_eq!(decision, thorough, "determinism, with the census and without");
             }
             if decision.writes.is_empty() && decision.notes.is_empty() {

@@ -12,6 +12,7 @@ use super::{NEXT_PASS, Pass, phases::Engine, spread::Spread};
 use crate::{
     Reason,
     action::Action,
+    census::Calm,
     claim::Claim,
     daemon::Daemon,
     names::NodeName,
@@ -38,7 +39,12 @@ enum Standing {
 struct Member<'a> {
     node: &'a Node,
     followed: u32,
-    /// Its daemons under the version that it follows.
+    /// Whether that is stored.
+    is_recorded: bool,
+    /// The phase in which the newest version changed it.
+    entered: Option<usize>,
+    has_daemons: bool,
+    /// Its daemons under the version that it follows, left out if the census knows all to be well.
     daemons: Vec<Daemon<'a>>,
     /// Those whose pod the newest version changes, as they are under that.
     changing: Vec<Daemon<'a>>,
@@ -75,15 +81,15 @@ impl<'a> Pass<'a> {
         let state = self.state;
         let (names, resting) = state.census.split(plan, self.holders.keys().copied());
         let (mut members, mut gone) = (Vec::with_capacity(names.len()), Vec::new());
-        for name in names {
+        for (name, calm) in names {
             match state.nodes.get(name) {
-                Some(node) => members.push(self.member(plan, node)),
+                Some(node) => members.push(self.member(plan, node, calm)),
                 None => gone.push(name),
             }
         }
         self.forget_deleted_nodes(plan, gone);
         let reasons = self.prepare_daemon_sets(plan);
-        let nodes = resting.done + members.iter().filter(|m| !m.daemons.is_empty()).count() as u32;
+        let nodes = resting.done + members.iter().filter(|m| m.has_daemons).count() as u32;
         let mut engine = Engine::new(self, plan.name(), &plan.history());
         resting.entered.into_iter().for_each(|(phase, count)| engine.entered[phase] = count);
         engine.follow_upstream(self, || Change::of_plan(state, plan));
@@ -118,33 +124,37 @@ impl<'a> Pass<'a> {
         run.run(&members);
     }
 
-    fn member(&self, plan: &'a Plan, node: &'a Node) -> Member<'a> {
-        let followed = plan.followed(&node.name);
-        let daemons: Vec<_> = self.state.daemons(plan, node, followed).collect();
-        let slot = plan.slots.get(&node.name);
-        let awaits_drain = |daemon: &Daemon<'_>| {
-            daemon.hand_over.drain_node && slot.is_some_and(|s| daemon.stale().any(|p| s.dooms(p)))
-        };
-        let changes = |(next, present): &(Daemon<'_>, &Daemon<'_>)| {
-            let differs =
-                next.planned.enforced().is_some_and(|id| Some(id) != present.planned.revision());
-            // A pod that is stale under both versions is replaced whether the node moves or not.
-            let is_new_work = differs || next.planned.enforced() != present.planned.enforced();
-            // It has a slot to give back, or to try again with, and can't wait for the last phase.
-            let is_given_up = slot.is_some_and(|slot| present.is_given_up(slot));
-            is_new_work && next.stale().count() > 0
-                || differs && !next.pods.iter().any(Pod::is_live)
-                || next.planned.enforced().is_some() && is_given_up
-                || differs && awaits_drain(present)
-        };
-        let mut changing = Vec::new();
-        if followed != plan.number() {
-            let next = self.state.daemons(plan, node, plan.number());
-            changing.extend(next.zip(&daemons).filter(changes).map(|(next, _)| next));
-        }
+    fn member(&self, plan: &'a Plan, node: &'a Node, calm: Option<&Calm>) -> Member<'a> {
+        let (state, newest) = (self.state, plan.number());
         let claim = self.holders.get(&node.name).copied();
         let stands_in_for = self.replaced.get(&node.name).copied();
-        Member { node, followed, daemons, changing, slot, claim, stands_in_for }
+        let (mut daemons, mut changing, mut slot) = (Vec::new(), Vec::new(), None);
+        let calm = calm.filter(|_| claim.is_none() && stands_in_for.is_none());
+        let place =
+            calm.map(|calm| calm.place).or_else(|| Some(plan.follows.get(&node.name)?.place));
+        let followed = place.map_or_else(|| plan.version_for_new_nodes(), |place| place.version);
+        if let Some(calm) = calm {
+            changing
+                .extend(calm.changing.iter().flat_map(|it| state.daemon(plan, it, node, newest)));
+        } else {
+            slot = plan.slots.get(&node.name);
+            daemons.extend(state.daemons(plan, node, followed));
+            if followed != newest {
+                changing.extend(daemons.iter().filter_map(|daemon| daemon.change(slot)));
+            }
+        }
+        Member {
+            node,
+            followed,
+            is_recorded: place.is_some(),
+            entered: place.filter(|_| followed == newest).and_then(|place| place.phase),
+            has_daemons: calm.map_or(!daemons.is_empty(), |calm| calm.has_daemons),
+            daemons,
+            changing,
+            slot,
+            claim,
+            stands_in_for,
+        }
     }
 
     fn forget_deleted_nodes(&mut self, plan: &Plan, recorded: Vec<&NodeName>) {
@@ -178,16 +188,16 @@ impl<'a> Run<'_, 'a> {
             if aside.is_some_and(|slot| slot.rollout == plan.number() && is_tolerated) {
                 self.engine.tolerance = self.engine.tolerance.saturating_sub(1);
             }
-            if let Some(phase) = plan.entered(name).filter(|_| aside.is_none()) {
+            if let Some(phase) = member.entered.filter(|_| aside.is_none()) {
                 self.engine.entered[phase] += 1;
                 if !self.engine.is_finished() {
                     spread.count(self.kind(member), member.node);
                 }
-                self.pass.soaking.extend(plan.is_soaking(name).then_some(name));
+                self.pass.soaking.extend(self.engine.entry.is_soaking(phase).then_some(name));
             }
         }
         // Nodes that have been touched come first: they free slots for the others, or stop them.
-        let is_touched = |m: &&Member<'_>| m.slot.is_some() || plan.entered(&m.node.name).is_some();
+        let is_touched = |m: &&Member<'_>| m.slot.is_some() || m.entered.is_some();
         let (touched, others): (Vec<_>, Vec<_>) = members.iter().partition(is_touched);
         let (behind, ahead): (Vec<_>, Vec<_>) =
             touched.into_iter().partition(|m| !m.changing.is_empty());
@@ -255,7 +265,7 @@ impl<'a> Run<'_, 'a> {
         let (node, newest) = (member.node, self.plan.number());
         self.keep_pods_coming(&member.daemons);
         let before = self.engine.entered.iter().sum::<u32>();
-        let standing = if self.plan.follows.contains_key(&node.name) {
+        let standing = if member.is_recorded {
             self.step(member)
         } else {
             self.follow(node, Place { version: member.followed, ..Place::default() });

@@ -14,11 +14,11 @@ impl<'a> Run<'_, 'a> {
     pub(super) fn record(&mut self, member: &Member<'a>, standing: Standing) {
         let reason = match standing {
             Standing::Done => {
-                self.status.done += u32::from(!member.daemons.is_empty());
+                self.status.done += u32::from(member.has_daemons);
                 return;
             }
             // It takes the version with the last phase, but has no pod that waits for that.
-            Standing::Pending(_) if member.daemons.is_empty() && member.slot.is_none() => {
+            Standing::Pending(_) if !member.has_daemons && member.slot.is_none() => {
                 self.unsettled = true;
                 return;
             }

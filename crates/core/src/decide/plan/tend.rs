@@ -187,7 +187,7 @@ impl<'a> Run<'_, 'a> {
     }
 
     fn fail(&mut self, member: &Member<'a>, slot: &Slot, failure: Reason) -> Standing {
-        let is_own = self.plan.entered(&member.node.name).is_some();
+        let is_own = member.entered.is_some();
         if slot.hotfix {
             self.hotfix_failing = true;
             let retried_at = self.engine.entry.rollout.orders.retried_at;
@@ -239,7 +239,7 @@ impl<'a> Run<'_, 'a> {
                 (Err(reason), Err(_)) => reason,
                 (Ok(_), Err(cause)) => Reason::DaemonUnavailable { daemon_set, cause },
             };
-            let is_watched = self.plan.entered(&node.name).is_some() && !self.engine.is_finished();
+            let is_watched = member.entered.is_some() && !self.engine.is_finished();
             return match (member.claim, absence) {
                 (Some(claim), _) => Standing::Deferred(claimed(claim)),
                 (None, Some(absence)) => Standing::Deferred(absence.into()),
