@@ -35,6 +35,10 @@ mod harness {
 use clap::{Parser, ValueEnum};
 use report::Report;
 
+// The simulated kubelets share the cores with what is measured.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 #[derive(Clone, Copy, ValueEnum)]
 enum Benchmark {
     Rollout,

@@ -5,6 +5,10 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 use lockstep::{cli, serve, uninstall};
 
+// Reading objects and making passes are mostly small allocations.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Keeps Kubernetes node upgrades and daemon upgrades in step
 #[derive(Parser)]
 #[command(version, max_term_width = 100, after_help = cli::OVERVIEW)]
