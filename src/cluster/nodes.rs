@@ -2,7 +2,7 @@
 
 use std::pin::pin;
 
-use futures::TryStreamExt;
+use futures::{TryStreamExt, future::try_join_all};
 use k8s_openapi::{
     api::{coordination::v1::Lease, core::v1 as k8s},
     apimachinery::pkg::apis::meta::v1::Time,
@@ -12,14 +12,16 @@ use kube::{
     runtime::watcher::watch_object,
 };
 use lockstep_core::{
-    action::{Action, Witness},
+    action::{Action, PodVersion, Witness},
     marks::CONDITION_REASON,
     names::{DaemonSetRef, HASH_LABEL},
     observed::Node,
 };
 use serde_json::json;
 
-use super::{Cluster, Error, Result, patch_params, pods::on_node, summary, unless_overtaken};
+use super::{
+    Cluster, Error, Result, lean::LeanPod, patch_params, pods::on_node, summary, unless_overtaken,
+};
 
 impl Cluster {
     /// Writes to a node until it has these marks, or is gone.
@@ -98,13 +100,26 @@ impl Cluster {
         Err(Error::NotYet("the watch of the node's Lease ended".into()))
     }
 
-    /// Reads a node and its pods of `sets` afresh.
-    pub async fn witness(&self, node: &str, sets: &[DaemonSetRef]) -> Result<Option<Witness>> {
-        let params = ListParams::default().labels(HASH_LABEL).fields(&on_node(node));
-        let pods = if sets.is_empty() { vec![] } else { self.all().list(&params).await?.items };
-        let pods: Vec<_> = pods.iter().map(summary::pod).collect();
-        let managed =
-            pods.iter().filter(|pod| sets.contains(&pod.daemon_set) && pod.pulls.is_none());
-        Ok(self.node(node).await?.map(|node| Witness::new(&node, managed)))
+    /// Reads afresh a node, the pods that are `named`, and all of its pods of `sets`.
+    pub async fn witness(
+        &self,
+        node: &str,
+        named: &[PodVersion],
+        sets: &[DaemonSetRef],
+    ) -> Result<Option<Witness>> {
+        let mut reads = Vec::new();
+        for pod in named.iter().filter(|pod| !sets.contains(&pod.set)) {
+            let pods = self.within::<LeanPod>(pod.set.namespace());
+            reads.push(async move { pods.get_opt(&pod.name).await });
+        }
+        let found = try_join_all(reads).await?;
+        let mut pods: Vec<_> = found.iter().flatten().map(|pod| summary::pod(&pod.0)).collect();
+        if !sets.is_empty() {
+            let params = ListParams::default().labels(HASH_LABEL).fields(&on_node(node));
+            let listed = self.all::<LeanPod>().list(&params).await?;
+            let listed = listed.iter().map(|pod| summary::pod(&pod.0));
+            pods.extend(listed.filter(|pod| sets.contains(&pod.daemon_set) && pod.pulls.is_none()));
+        }
+        Ok(self.node(node).await?.map(|node| Witness::new(&node, pods.iter())))
     }
 }

@@ -160,7 +160,7 @@ impl Performer {
                 site.report(Event::Heartbeat { claim, node });
             }
             Action::Confirm { claim, since, node, sets, witness } => {
-                let found = self.request(cluster.witness(&node, &sets)).await?;
+                let found = self.request(cluster.witness(&node, &witness.pods, &sets)).await?;
                 ensure!(found.as_ref() == Some(&witness), "the watches are behind the API server");
                 site.report(Event::Confirmed { claim, since, witness });
             }

@@ -16,14 +16,15 @@ use crate::{
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Witness {
     node: ResourceVersion,
-    pods: Vec<(Uid, ResourceVersion)>,
+    /// The pods.
+    pub pods: Vec<PodVersion>,
 }
 
 impl Witness {
     /// Of a node and those of `pods` that are bound to it.
     pub fn new<'a>(node: &Node, pods: impl Iterator<Item = &'a Pod>) -> Self {
         let bound = pods.filter(|pod| pod.scheduled);
-        let mut pods: Vec<_> = bound.map(|p| (p.uid.clone(), p.resource_version.clone())).collect();
+        let mut pods: Vec<_> = bound.map(PodVersion::from).collect();
         pods.sort();
         Self { node: node.resource_version.clone(), pods }
     }
@@ -142,8 +143,8 @@ pub enum Action {
     Evict { claim: ClaimId, namespace: String, name: String, uid: Uid },
     /// Report the kubelet's next heartbeat.
     AwaitHeartbeat { claim: ClaimId, node: NodeName },
-    /// Read a node and its pods of these DaemonSets afresh, and report if they are as witnessed.
-    /// That counts only for the stage that the claim has been in `since`.
+    /// Read a node and the witnessed pods afresh, look for any other pod of `sets` there, and report
+    /// if all is as witnessed. That counts only for the stage that the claim has been in `since`.
     Confirm {
         claim: ClaimId,
         since: Timestamp,

@@ -4,9 +4,10 @@ use super::Pass;
 use crate::{
     Reason,
     action::{Action, Witness},
-    claim::{Claim, Grant},
+    claim::{Claim, Grant, Stage},
     daemon::Daemon,
     observed::Node,
+    plan::DaemonRules,
 };
 
 impl Pass<'_> {
@@ -37,9 +38,16 @@ impl Pass<'_> {
     /// Has a fresh read confirm what the watches show of `node` and its daemons.
     pub(super) fn confirm(&mut self, claim: &Claim, node: &Node) -> Vec<Reason> {
         let (state, name) = (self.state, &node.name);
-        let plans = state.stored.plans.values();
-        let sets: Vec<_> = plans.flat_map(|plan| plan.members.keys().cloned()).collect();
-        let witness = Witness::new(node, sets.iter().flat_map(|set| state.pods(set, name)));
+        let plans = || state.stored.plans.values();
+        let managed = plans().flat_map(|plan| plan.members.keys());
+        let witness = Witness::new(node, managed.flat_map(|set| state.pods(set, name)));
+        // The controller makes no second pod beside one that has not changed. So only a daemon that
+        // has to be off needs a list, which can cost the API server a scan of every pod.
+        let is_off = |it: &&DaemonRules| {
+            it.hand_over.stops_during_claim && claim.progress.stage == Stage::Draining
+        };
+        let off = plans().flat_map(|plan| &plan.newest.spec.daemons).filter(is_off);
+        let sets = off.map(|daemon| daemon.daemon_set.clone()).collect();
         let (since, evidence) = (claim.progress.since, state.evidence.get(&claim.id));
         let confirmed = evidence.and_then(|evidence| evidence.confirmed.as_ref());
         if confirmed.is_some_and(|(asked, found)| *asked == since && *found == witness) {

@@ -154,7 +154,10 @@ impl Sim {
             }
             Action::Confirm { claim, since, node, sets, witness } => {
                 let pods = self.cluster.pods_on(&node).map(|daemon| &daemon.pod);
-                let pods = pods.filter(|pod| sets.contains(&pod.daemon_set) && pod.pulls.is_none());
+                let pods = pods.filter(|pod| {
+                    witness.pods.iter().any(|named| named.uid == pod.uid)
+                        || sets.contains(&pod.daemon_set) && pod.pulls.is_none()
+                });
                 let found = self.cluster.machines.get(&node).map(|m| Witness::new(&m.node, pods));
                 if found.as_ref() != Some(&witness) {
                     self.reached.insert("evidence that was out of date");
