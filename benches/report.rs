@@ -46,7 +46,7 @@ impl Report {
             Target::None => (String::new(), true),
         };
         let (result, verdict) = (format!("{result:.2}{unit}"), if is_met { "" } else { "MISSED" });
-        println!("{what}: {baseline} against {ours}, {result} {verdict}");
+        println!("{what}: {result} {verdict}");
         self.table.add_row([what, &baseline, &ours, &result, &wanted, verdict]);
     }
 

@@ -3,10 +3,12 @@
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
+use kube::ResourceExt;
+use lockstep_core::names::ROLLOUT_ANNOTATION;
 use lockstep_proto::v1::GetSummaryRequest;
 use tokio::time::{interval, sleep};
 
-use super::{Bench, DAEMON_SETS};
+use super::{Bench, DAEMON_SETS, set_name};
 use crate::common::{self, NEVER, node_name};
 use crate::harness::fixtures::PLAN;
 use crate::harness::proxy::{self, Proxy};
@@ -50,6 +52,22 @@ pub async fn start_up(bench: &mut Bench, report: &mut Report) {
 /// A minute in which kubelets renew their Leases and report their status, and nothing else happens.
 pub async fn idle(bench: &Bench, report: &mut Report) {
     let period = Duration::from_secs(report.size(60, 3));
+    // The end of the rollout is still being published, and the controller answers that.
+    for set in (0..DAEMON_SETS).map(set_name) {
+        let rollout = async || {
+            bench
+                .cluster
+                .daemon_set(&set)
+                .await
+                .annotations()
+                .get(ROLLOUT_ANNOTATION)
+                .cloned()
+                .unwrap_or_default()
+        };
+        until("the last annotation", rollout, |rollout| rollout.contains("Finished")).await;
+        common::await_available(&bench.cluster, &set, bench.nodes).await;
+    }
+    sleep(period / 6).await;
     bench.kubelets.set_heartbeat_interval(HEARTBEAT);
     let (before, start) = (Requests::count(&bench.cluster).await, Instant::now());
     let used = probe::cpu_time(bench.service.id());

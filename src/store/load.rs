@@ -154,7 +154,11 @@ impl Dump {
             }
         }
         add_hotfixes(&mut stored, rows.hotfixes)?;
+        // Thousands of nodes have the same few pins, and can share their text.
+        let mut known = BTreeMap::new();
         for FollowRow { plan, node, version, phase, done, pins } in rows.follows {
+            let share = |pin: (_, _)| known.entry(pin.clone()).or_insert(pin).clone();
+            let pins = pins.into_iter().map(share).collect();
             let place = Place { version, phase, done };
             if let Some(plan) = stored.plans.get_mut(&plan) {
                 plan.follows.edit(node, |follow| *follow = Follow { place, pins });
