@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use lockstep::{cli, serve, uninstall};
 
 // Reading objects and making passes are mostly small allocations.
@@ -39,11 +39,25 @@ Examples:
     Local(cli::Local),
 }
 
+/// The command line, in which a command that calls no service doesn't offer the flags that it refuses.
+fn interface() -> clap::Command {
+    let all = Lockstep::command();
+    let hidden: Vec<_> = all.get_arguments().map(|flag| flag.clone().hide(true)).collect();
+    all.mut_subcommands(|command| {
+        if cli::Command::has_subcommand(command.get_name()) {
+            command
+        } else {
+            command.args(&hidden)
+        }
+    })
+}
+
 #[tokio::main]
 async fn main() -> ExitCode {
     // This fails only if a provider is installed already.
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
-    let Lockstep { command, connection } = Lockstep::parse();
+    let Lockstep { command, connection } =
+        Lockstep::from_arg_matches(&interface().get_matches()).unwrap_or_else(|error| error.exit());
     cli::report(match command {
         Command::Client(command) => command.run(connection).await,
         _ if connection.is_given() => Err(cli::Connection::misplaced()),
@@ -74,6 +88,17 @@ mod tests {
                 });
                 ["lockstep"].into_iter().chain(words).collect()
             })
+    }
+
+    #[test]
+    fn only_commands_that_call_a_service_offer_its_flags() {
+        for (name, is_offered) in [("status", true), ("serve", false), ("uninstall", false)] {
+            let help = interface().try_get_matches_from(["lockstep", name, "--help"]).unwrap_err();
+            assert_eq!(help.to_string().contains("--server"), is_offered, "{help}");
+            // The others still read them, in order to refuse them with a reason.
+            let given = interface().get_matches_from(["lockstep", name, "--cluster", "prod"]);
+            assert!(Lockstep::from_arg_matches(&given).unwrap().connection.is_given());
+        }
     }
 
     #[test]
