@@ -30,7 +30,7 @@ pub struct Args {
     /// Holds the generated admin token and the private database [default: ~/.local/state/lockstep]
     #[arg(long, value_name = "DIR")]
     pub state_dir: Option<PathBuf>,
-    /// Where to serve gRPC, /healthz and /readyz
+    /// Where to serve the API, the dashboard, metrics and probes. Off loopback it needs TLS
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:7400")]
     pub listen: SocketAddr,
     /// Where to serve the webhooks

@@ -122,7 +122,7 @@ impl Server {
         notifier: &Arc<notify::Notifier>,
         args: &Args,
     ) {
-        let span = tracing::info_span!("cluster", name = cluster.name);
+        let span = tracing::info_span!("cluster", cluster = cluster.name);
         let (site, inbox) = Site::new(cluster, self.database.store());
         self.sites.push(site.clone());
         let reconciler = Box::pin(reconcile::run(site.clone(), inbox, self.database.clone()));
