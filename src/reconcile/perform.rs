@@ -1,6 +1,6 @@
 //! One attempt at each kind of action.
 
-use std::{sync::Arc, time::Duration};
+use std::{future::poll_fn, pin::pin, sync::Arc, task::Poll, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use lockstep_core::{
@@ -19,7 +19,7 @@ use crate::{
     site::{Changed, Site},
 };
 
-/// Requests to the API server at once.
+/// Actions that are making a request at once.
 const CONCURRENCY: usize = 32;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 /// A controller that is not in back-off creates a pod well within this.
@@ -174,11 +174,10 @@ impl Performer {
 
     async fn request<T>(&self, request: impl Future<Output = cluster::Result<T>>) -> Result<T> {
         let _permit = self.permits.acquire().await?;
-        // A replica that was frozen wakes with requests still to make.
-        ensure!(self.site.is_leader(), "this replica may no longer be the leader");
-        Ok(timeout(REQUEST_TIMEOUT, request)
-            .await
-            .context("the API server is silent, or stays too busy")??)
+        // A replica that was frozen wakes with requests still to make, or to repeat.
+        let request = only_while(|| self.site.is_leader(), timeout(REQUEST_TIMEOUT, request));
+        let answer = request.await.context("this replica may no longer be the leader")?;
+        Ok(answer.context("the API server did not answer")??)
     }
 
     async fn read_template(&self, set: &DaemonSetRef, key: &str) -> Result<RevisionId> {
@@ -209,5 +208,32 @@ impl Performer {
         let (set, latest, revision) = found.context("the DaemonSet has changed again")?;
         let to = self.endpoint()?;
         self.request(self.site.cluster.rehearse(&set, &latest, &revision, &to)).await
+    }
+}
+
+/// Gives `work` up as soon as it would go on while `holds` does not.
+async fn only_while<T>(holds: impl Fn() -> bool, work: impl Future<Output = T>) -> Option<T> {
+    let mut work = pin!(work);
+    poll_fn(|task| if holds() { work.as_mut().poll(task).map(Some) } else { Poll::Ready(None) })
+        .await
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_request_is_not_repeated_once_the_lease_has_ended() {
+        let sent = Cell::new(0);
+        let repeating = async {
+            for _ in 0..5 {
+                sent.update(|count| count + 1);
+                tokio::task::yield_now().await;
+            }
+        };
+        assert_eq!(only_while(|| sent.get() < 2, repeating).await, None);
+        assert_eq!(sent.get(), 2);
     }
 }
