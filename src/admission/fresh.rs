@@ -39,8 +39,10 @@ pub(super) async fn read(
         }
         // Postgres may be out of this replica's reach only, while a leader goes on.
         None => {
-            let copy =
-                timeout(PATIENCE, site.cluster.copied_position()).await.ok().and_then(Result::ok);
+            let copy = timeout(PATIENCE, site.cluster.urgently().copied_position())
+                .await
+                .ok()
+                .and_then(Result::ok);
             let mirror = site.read();
             let is_ahead = |copy: lockstep_core::position::Position| {
                 copy.continues(mirror.position.lineage) && mirror.position.covers(&copy).is_err()

@@ -99,7 +99,8 @@ async fn live_node(site: &Site, name: &str) -> Result<Option<Node>, Verdict> {
     if lockstep_core::names::object_name(name).is_err() {
         return Ok(None);
     }
-    let answer = timeout(NODE_TIMEOUT, site.cluster.node(name)).await.ok().and_then(Result::ok);
+    let answer =
+        timeout(NODE_TIMEOUT, site.cluster.urgently().node(name)).await.ok().and_then(Result::ok);
     answer.ok_or_else(|| Verdict::refuse("this Lockstep replica can't read nodes just now".into()))
 }
 

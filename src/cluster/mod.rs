@@ -105,6 +105,8 @@ pub type Result<T> = std::result::Result<T, Error>;
 #[derive(Clone)]
 pub struct Cluster {
     client: Client,
+    /// The same connection, under a bound of its own.
+    urgent: Client,
     /// Its kubeconfig context, or `default` inside a pod.
     pub name: String,
     /// Where Lockstep keeps its Secrets.
@@ -129,10 +131,16 @@ impl Cluster {
             Some(_) => Ok(lazy_client(config)),
             None => Client::try_from(config).map_err(tower::BoxError::from),
         };
-        let client = client
-            .and_then(pace::paced)
+        let (client, urgent) = client
+            .and_then(|client| Ok((pace::paced(client.clone())?, pace::paced(client)?)))
             .map_err(|error| Error::Connect { url: url.to_string(), cause: error.to_string() })?;
-        Ok(Self { client, name, namespace: namespace.into(), uid: Arc::default(), url })
+        Ok(Self { client, urgent, name, namespace: namespace.into(), uid: Arc::default(), url })
+    }
+
+    /// For a small read that must not queue behind Lockstep's other requests, which may be the very
+    /// ones that wait for it.
+    pub fn urgently(&self) -> Self {
+        Self { client: self.urgent.clone(), ..self.clone() }
     }
 
     /// The UID of its `kube-system` namespace, once it has been [greeted](Self::greet).

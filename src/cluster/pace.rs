@@ -11,8 +11,7 @@ use kube::{
 use tokio::time::{Sleep, timeout};
 use tower::{BoxError, ServiceBuilder, ServiceExt, retry::Policy};
 
-/// Twice what the executor takes, since the webhook that its requests call has to read too. One
-/// counts until its answer begins, so an open watch does not.
+/// A request counts until its answer begins, so an open watch does not.
 const IN_FLIGHT: usize = 64;
 /// For a request with all of its repeats. One on a dead connection would otherwise keep its place.
 const PATIENCE: Duration = Duration::from_secs(30);

@@ -39,7 +39,7 @@ impl Cluster {
         let pulse = async {
             loop {
                 tokio::time::sleep(PULSE).await;
-                let answer = tokio::time::timeout(PULSE_TIMEOUT, self.client.apiserver_version());
+                let answer = tokio::time::timeout(PULSE_TIMEOUT, self.urgent.apiserver_version());
                 // An error is quick, and the watches get it too.
                 report(Event::Contact(answer.await.is_ok()));
             }
