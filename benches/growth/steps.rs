@@ -58,6 +58,7 @@ pub struct Caller<'a> {
     node: String,
     claim: String,
     mark: String,
+    version: String,
 }
 
 impl<'a> Caller<'a> {
@@ -81,7 +82,17 @@ impl<'a> Caller<'a> {
         ];
         let channel = Channel::from_shared(service.url()).unwrap().connect().await.unwrap();
         let (node, claim, mark) = (node.name, String::new(), new_mark());
-        Self { cluster, service, channel, browser, constants, node, claim, mark }
+        Self {
+            cluster,
+            service,
+            channel,
+            browser,
+            constants,
+            node,
+            claim,
+            mark,
+            version: String::new(),
+        }
     }
 
     /// Takes a step, which has to succeed. Returns its timing, unless it is not to be timed.
@@ -102,7 +113,12 @@ impl<'a> Caller<'a> {
 
     fn expand(&self, step: &str) -> String {
         let constants = self.constants.iter().map(|(name, value)| (*name, value));
-        let variables = [("$node", &self.node), ("$claim", &self.claim), ("$mark", &self.mark)];
+        let variables = [
+            ("$node", &self.node),
+            ("$claim", &self.claim),
+            ("$mark", &self.mark),
+            ("$version", &self.version),
+        ];
         let names = constants.chain(variables);
         names.fold(step.to_owned(), |line, (name, value)| line.replace(name, value))
     }
@@ -176,7 +192,7 @@ impl<'a> Caller<'a> {
         }
     }
 
-    /// Notes the claim of an answer, and checks what a status of OK leaves open.
+    /// Notes the claim or rollout of an answer, and checks what a status of OK leaves open.
     fn learn(&mut self, method: &str, answer: &Value) {
         let (claim, rollout) = (&answer["claim"], &answer["rollout"]);
         let is_in = |state: &Value, ends: [&str; 2]| {
@@ -190,6 +206,9 @@ impl<'a> Caller<'a> {
             _ => true,
         };
         assert!(is_as_meant, "{method} answered {answer:#}");
+        if let Some(version) = rollout["version"].as_u64() {
+            self.version = version.to_string();
+        }
         if let (Some(id), Some(node)) = (claim["id"].as_str(), claim["node"].as_str()) {
             (self.claim, self.node) = (id.into(), node.into());
         }
