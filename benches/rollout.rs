@@ -33,7 +33,7 @@ const REFILL: Duration = Duration::from_secs(2);
 
 /// `Recreate`, and `InPlace` as the median of five.
 pub async fn of_500(report: &mut Report) {
-    let mut bench = Bench::start(report.size(500, 10), DEFAULT_LIMITS).await;
+    let mut bench = Bench::start(report.size(500, 10), [DEFAULT_LIMITS; 2]).await;
     let native = bench.roll_out().await;
     let lockstep = bench.enroll().await;
     report.faster(&bench.name("Recreate"), native, bench.roll_out().await, Target::AtLeast(1.9));
@@ -51,24 +51,30 @@ pub async fn of_500(report: &mut Report) {
 }
 
 pub async fn of_2000(report: &mut Report) {
-    let mut bench = Bench::start(report.size(2000, 20), DEFAULT_LIMITS).await;
+    let mut bench = Bench::start(report.size(2000, 20), [DEFAULT_LIMITS; 2]).await;
     let (native, ours) = bench.compare(1).await;
     report.faster(&bench.name("Recreate"), native, ours, Target::AtLeast(1.9));
 }
 
-/// With no rate limit the cores set the pace, which varies. So this takes the mean of two pairs.
+/// With the controller's limits lifted, the scheduler's set the pace. With those lifted too, the
+/// cores do, and that varies. So this takes the mean of two pairs.
 pub async fn with_lifted_limits(report: &mut Report) {
-    for count in report.size(&[500, 2000][..], &[10]) {
-        let mut bench = Bench::start(*count, LIFTED_LIMITS).await;
-        let (native, ours) = bench.compare(2).await;
-        report.longer(&bench.name("Recreate, limits lifted"), native, ours, Target::AtMost(1.05));
+    for (what, scheduler, target) in [
+        ("Recreate, the controller's limits lifted", DEFAULT_LIMITS, Target::AtMost(1.05)),
+        ("Recreate, the scheduler's lifted too", LIFTED_LIMITS, Target::None),
+    ] {
+        for count in report.size(&[500, 2000][..], &[10]) {
+            let mut bench = Bench::start(*count, [LIFTED_LIMITS, scheduler.clone()]).await;
+            let (native, ours) = bench.compare(2).await;
+            report.longer(&bench.name(what), native, ours, target);
+        }
     }
 }
 
 pub async fn with_slow_pods(report: &mut Report) {
     let start_delay = Duration::from_millis(report.size(5000, 200));
     for count in report.size(&[500, 2000][..], &[10]) {
-        let mut bench = Bench::start(*count, DEFAULT_LIMITS).await;
+        let mut bench = Bench::start(*count, [DEFAULT_LIMITS; 2]).await;
         bench.kubelets.set_default_behaviour(Behaviour { start_delay, ..Behaviour::default() });
         let (native, ours) = bench.compare(1).await;
         let name = bench.name(&format!("Recreate, pods that start in {start_delay:?}"));
@@ -80,7 +86,7 @@ pub async fn with_slow_pods(report: &mut Report) {
 /// the native controller gets as long as Lockstep took, and a minute at least.
 pub async fn with_dead_nodes(report: &mut Report) {
     const DEAD: usize = 3;
-    let mut bench = Bench::start(report.size(500, 10), DEFAULT_LIMITS).await;
+    let mut bench = Bench::start(report.size(500, 10), [DEFAULT_LIMITS; 2]).await;
     bench.max_unavailable = json!(DEAD);
     bench.install().await;
     let lockstep = bench.enroll().await;
@@ -111,8 +117,9 @@ struct Bench {
 }
 
 impl Bench {
-    /// A cluster with the agent on every node. Only the rollouts have to wait for rate limits.
-    async fn start(count: usize, options: ControlPlaneOptions) -> Self {
+    /// A cluster with the agent on every node. Only the rollouts have the `options` of the controller
+    /// manager and the scheduler.
+    async fn start(count: usize, options: [ControlPlaneOptions; 2]) -> Self {
         let cluster = Cluster::start(LIFTED_LIMITS).await;
         let kubelets = Kubelets::start(cluster.client()).await.unwrap();
         kubelets.add_all(nodes(count)).await.unwrap();

@@ -79,7 +79,7 @@ impl Bench {
         };
         let pods = (0..nodes).flat_map(|number| makers.iter().map(move |make| (number, make as _)));
         stream::iter(pods).for_each_concurrent(CREATORS, create).await;
-        cluster.plane().await.restart_controllers(&LARGE).await.unwrap();
+        cluster.plane().await.restart_controllers(&[LARGE; 2]).await.unwrap();
         for set in (0..DAEMON_SETS).map(set_name) {
             common::await_available(&cluster, &set, nodes).await;
         }

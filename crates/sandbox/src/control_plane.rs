@@ -133,12 +133,15 @@ impl ControlPlane {
         self.scheduler.stop(Signal::SIGKILL).await;
     }
 
-    /// Starts them again with `options`, killing them first if they run. They take a moment more to
-    /// read the cluster.
-    pub async fn restart_controllers(&mut self, options: &ControlPlaneOptions) -> Result<()> {
+    /// Starts them again, each with options of its own, killing them first if they run. They take a
+    /// moment more to read the cluster.
+    pub async fn restart_controllers(
+        &mut self,
+        [manager, scheduler]: &[ControlPlaneOptions; 2],
+    ) -> Result<()> {
         self.stop_controllers().await;
-        self.scheduler = self.site.start_client("kube-scheduler", Vec::new(), options)?;
-        self.controller_manager = self.site.start_controller_manager(options)?;
+        self.scheduler = self.site.start_client("kube-scheduler", Vec::new(), scheduler)?;
+        self.controller_manager = self.site.start_controller_manager(manager)?;
         Ok(())
     }
 
