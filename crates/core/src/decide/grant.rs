@@ -33,10 +33,11 @@ impl State {
                     continue;
                 }
                 let planned = |version| plan.planned(&set.name, &node.name, &future.facts, version);
-                let (plan, daemon_set) = (plan.name().clone(), set.name.clone());
-                if planned(newest) == Planned::Unplanned {
+                let (plan, daemon_set, next) =
+                    (plan.name().clone(), set.name.clone(), planned(newest));
+                if next == Planned::Unplanned {
                     reasons.push(Reason::TargetUnplanned { plan, daemon_set });
-                } else if planned(followed).revision() != planned(newest).revision() {
+                } else if followed != newest && planned(followed).revision() != next.revision() {
                     reasons.push(Reason::VersionsDisagree { plan, daemon_set, followed, newest });
                 }
             }
@@ -49,6 +50,21 @@ impl State {
         &self,
         node: &Node,
         target: &Target,
+        holder: Option<&Claim>,
+        ledger: &Ledger,
+        now: Timestamp,
+    ) -> Vec<Reason> {
+        let mut reasons = self.node_obstacles(node, holder, ledger, now);
+        if holder.is_none() {
+            reasons.extend(self.target_obstacles(node, target));
+        }
+        reasons
+    }
+
+    /// Those that hold for any target.
+    pub(super) fn node_obstacles(
+        &self,
+        node: &Node,
         holder: Option<&Claim>,
         ledger: &Ledger,
         now: Timestamp,
@@ -78,7 +94,6 @@ impl State {
                 reasons.push(Reason::BeingUpdated { plan: plan.name().clone() });
             }
         }
-        reasons.extend(self.target_obstacles(node, target));
         reasons
     }
 }

@@ -241,13 +241,11 @@ impl<'a> UpgradeRun<'a> {
         while let Some(node) = spread.next() {
             offered = true;
             self.engine.candidates |= self.engine.has_place_for(node);
-            let obstacle = self.admits(node).err().or_else(|| {
-                let holder = pass.holders.get(&node.name).copied();
-                state
-                    .claim_obstacles(node, &upgrade.spec.target, holder, ledger, pass.now)
-                    .into_iter()
-                    .next()
-            });
+            // The dearest test comes last, and most passes find the budget full.
+            let holder = pass.holders.get(&node.name).copied();
+            let obstacle = (self.admits(node).err())
+                .or_else(|| state.node_obstacles(node, holder, ledger, pass.now).into_iter().next())
+                .or_else(|| state.target_obstacles(node, &upgrade.spec.target).into_iter().next());
             pass.wake_for(node, obstacle.as_slice());
             if obstacle.is_none() && !queued.contains(&node.name) {
                 self.status.next.get_or_insert_with(|| node.name.clone());
