@@ -18,7 +18,10 @@ use lockstep_core::{
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
-use super::{Cluster, FIELD_MANAGER, Result, patch_params, summary, unless_overtaken};
+use super::{
+    Cluster, FIELD_MANAGER, Result, lean::LeanPod, list_in_pages, patch_params, summary,
+    unless_overtaken,
+};
 
 /// The pause before another look at what is still changing.
 const POLL: Duration = Duration::from_millis(50);
@@ -64,8 +67,8 @@ impl Cluster {
 
     async fn pods_of(&self, set: &DaemonSetRef) -> Result<Vec<Pod>> {
         let params = ListParams::default().labels(HASH_LABEL);
-        let pods = self.within::<k8s::Pod>(set.namespace()).list(&params).await?;
-        Ok(pods.iter().map(summary::pod).filter(|pod| pod.daemon_set == *set).collect())
+        let own = |LeanPod(pod)| Some(summary::pod(&pod)).filter(|pod| pod.daemon_set == *set);
+        list_in_pages(self.within(set.namespace()), params, own).await
     }
 
     /// Deletes the pods that are gated or only pull, and gives back those that are lent.

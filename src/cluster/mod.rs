@@ -17,6 +17,7 @@ mod watch;
 mod webhooks;
 
 use std::{
+    fmt::Debug,
     path::Path,
     sync::{Arc, OnceLock},
     time::Duration,
@@ -25,18 +26,21 @@ use std::{
 use k8s_openapi::api::core::v1::Namespace;
 use kube::{
     Api, Client, Config, Resource,
-    api::{ApiResource, DynamicObject, PostParams},
+    api::{ApiResource, DynamicObject, ListParams, PostParams},
     config::{KubeConfigOptions, Kubeconfig},
 };
 pub use machines::{Machine, Machines, Pool};
 pub use pods::{REHEARSAL_ANNOTATION, rehearsal_note};
 pub use revisions::Discovery;
 pub use secrets::Authority;
+use serde::de::DeserializeOwned;
 pub use summary::controller;
 pub use webhooks::{Endpoint, PROBE_ANNOTATION, Registrar};
 
 /// The name under which the API server records our changes.
 const FIELD_MANAGER: &str = "lockstep";
+/// Objects in a page of a list, as kubectl has it.
+const PAGE: u32 = 500;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Why a request to Kubernetes did not have its effect.
@@ -249,6 +253,23 @@ async fn configure(path: Option<&Path>, context: Option<&str>) -> Result<(String
     Ok((context.unwrap_or_default(), config))
 }
 
+/// Lists what may be many objects, of which only the summaries are held at once.
+async fn list_in_pages<K: Clone + DeserializeOwned + Debug, T>(
+    api: Api<K>,
+    params: ListParams,
+    summarize: impl Fn(K) -> Option<T>,
+) -> Result<Vec<T>> {
+    let (mut params, mut found) = (params.limit(PAGE), Vec::new());
+    loop {
+        let page = api.list(&params).await?;
+        found.extend(page.items.into_iter().filter_map(&summarize));
+        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+        if params.continue_token.is_none() {
+            return Ok(found);
+        }
+    }
+}
+
 /// Success, also if the object has gone or changed: its watch will say what that means.
 fn unless_overtaken<T>(result: kube::Result<T>) -> Result<()> {
     match result {
@@ -271,4 +292,28 @@ fn post_params() -> PostParams {
 
 fn patch_params() -> kube::api::PatchParams {
     kube::api::PatchParams { field_manager: Some(FIELD_MANAGER.into()), ..Default::default() }
+}
+
+#[cfg(test)]
+mod tests {
+    use kube::{ResourceExt, client::Body};
+    use serde_json::json;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_list_goes_on_to_its_last_page() {
+        let serve = |request: http::Request<Body>| {
+            let is_second = request.uri().query().unwrap().contains("continue=more");
+            let (name, next) = if is_second { ("second", "") } else { ("first", "more") };
+            let page =
+                json!({"metadata": {"continue": next}, "items": [{"metadata": {"name": name}}]});
+            std::future::ready(
+                http::Response::builder().body(Body::from(page.to_string().into_bytes())),
+            )
+        };
+        let api = Api::<Namespace>::all(Client::new(tower::service_fn(serve), "default"));
+        let names = list_in_pages(api, ListParams::default(), |it| Some(it.name_any())).await;
+        assert_eq!(names.unwrap(), ["first", "second"]);
+    }
 }

@@ -20,7 +20,8 @@ use lockstep_core::{
 use serde_json::json;
 
 use super::{
-    Cluster, Error, Result, lean::LeanPod, patch_params, pods::on_node, summary, unless_overtaken,
+    Cluster, Error, Result, lean::LeanPod, list_in_pages, patch_params, pods::on_node, summary,
+    unless_overtaken,
 };
 
 impl Cluster {
@@ -41,8 +42,7 @@ impl Cluster {
 
     /// Reads every node afresh.
     pub async fn nodes(&self) -> Result<Vec<Node>> {
-        let all = self.all::<k8s::Node>().list(&ListParams::default()).await?;
-        Ok(all.into_iter().map(summary::node).collect())
+        list_in_pages(self.all(), ListParams::default(), |node| Some(summary::node(node))).await
     }
 
     /// Makes a change of [`lockstep_core::marks`], if the node is still as it was seen. Any other
