@@ -57,15 +57,6 @@ impl LastSummary {
     }
 }
 
-/// Makes the frame that follows the last, if anything has changed.
-type NextFrame<T> = fn(&Site, Option<&Frame<T>>) -> Option<Frame<T>>;
-
-/// A watch of a set of named things.
-struct Topic<T> {
-    feed: fn(&Feeds) -> &Feed<Frame<T>>,
-    frame: NextFrame<T>,
-}
-
 impl Api {
     fn feeds(&self, cluster: &str) -> Result<(Arc<Site>, Arc<Feeds>)> {
         Ok(self.feeds_of(self.site(cluster)?))
@@ -105,10 +96,11 @@ impl Api {
     ) -> Result<Stream<EncodedChanges>> {
         let v1::WatchNodesRequest { cluster, resume_token, filter, name } = request;
         let filter = parse::node_filter(filter)?;
-        let topic = Topic { feed: |feeds| &feeds.nodes, frame: topics::nodes };
-        self.follow(topic, &cluster, &resume_token, move |node| {
-            fits(&name, &node.name) && node.passes(&filter)
-        })
+        let ((site, feeds), own) = (self.feeds(&cluster)?, Feed::default());
+        // One node is less work than its share of all.
+        let feed = if name.is_empty() { &feeds.nodes } else { &own };
+        let frame = move |site: &Site, last: Option<&_>| topics::nodes(site, &name, last);
+        self.follow(site, feed, frame, &resume_token, move |node| node.passes(&filter))
     }
 
     pub(super) fn follow_claims(
@@ -117,8 +109,8 @@ impl Api {
     ) -> Result<Stream<EncodedChanges>> {
         let v1::WatchClaimsRequest { cluster, resume_token, node, id } = request;
         let id = if id.is_empty() { id } else { super::claims::claim_id(&id)?.to_string() };
-        let topic = Topic { feed: |feeds| &feeds.claims, frame: topics::claims };
-        self.follow(topic, &cluster, &resume_token, move |claim| {
+        let (site, feeds) = self.feeds(&cluster)?;
+        self.follow(site, &feeds.claims, topics::claims, &resume_token, move |claim| {
             fits(&node, &claim.node) && fits(&id, &claim.id)
         })
     }
@@ -128,8 +120,10 @@ impl Api {
         request: v1::WatchRolloutsRequest,
     ) -> Result<Stream<EncodedChanges>> {
         let v1::WatchRolloutsRequest { cluster, resume_token, name } = request;
-        let topic = Topic { feed: |feeds| &feeds.rollouts, frame: topics::rollouts };
-        self.follow(topic, &cluster, &resume_token, move |rollout| fits(&name, &rollout.name))
+        let (site, feeds) = self.feeds(&cluster)?;
+        self.follow(site, &feeds.rollouts, topics::rollouts, &resume_token, move |rollout| {
+            fits(&name, &rollout.name)
+        })
     }
 
     pub(super) fn follow_events(
@@ -143,17 +137,18 @@ impl Api {
         })
     }
 
+    /// Watches a set of named things. `frame` makes what follows the last, if anything has changed.
     fn follow<T: Send + Sync + 'static>(
         &self,
-        topic: Topic<T>,
-        cluster: &str,
+        site: Arc<Site>,
+        feed: &Feed<Frame<T>>,
+        frame: impl Fn(&Site, Option<&Frame<T>>) -> Option<Frame<T>> + Clone + Send + 'static,
         resume_token: &str,
         passes: impl Fn(&T) -> bool + Send + 'static,
     ) -> Result<Stream<EncodedChanges>> {
-        let ((site, feeds), had) = (self.feeds(cluster)?, Holdings::from_token(resume_token)?);
-        let Topic { feed, frame } = topic;
+        let had = Holdings::from_token(resume_token)?;
         self.watches.limits.open(&self.stopping, |sink| {
-            let mut frames = feed(&feeds).subscribe(|outlet| after_passes(site, outlet, frame));
+            let mut frames = feed.subscribe(|outlet| after_passes(site, outlet, frame));
             async move {
                 let (mut cursor, snapshot) = Cursor::start(frames.first().await?, had, passes);
                 for batch in snapshot {

@@ -1,6 +1,6 @@
 //! The frames of nodes, claims and rollouts.
 
-use std::ops::Bound::{Excluded, Unbounded};
+use std::ops::Bound::{Excluded, Included, Unbounded};
 
 use lockstep_core::{
     Reason,
@@ -20,7 +20,7 @@ const AT_ONCE: usize = 200;
 /// What filters test of a node.
 #[derive(PartialEq)]
 pub(super) struct Node {
-    pub name: NodeName,
+    name: NodeName,
     facts: Facts,
     glance: Glance,
 }
@@ -37,13 +37,15 @@ fn is_read(site: &Site) -> Option<()> {
         .then_some(())
 }
 
-pub(super) fn nodes(site: &Site, last: Option<&Frame<Node>>) -> Option<Frame<Node>> {
+/// All nodes, or `only` the one with this name.
+pub(super) fn nodes(site: &Site, only: &str, last: Option<&Frame<Node>>) -> Option<Frame<Node>> {
     is_read(site)?;
     let mut after: Option<NodeName> = None;
     let parts = std::iter::from_fn(|| {
         let part: Vec<_> = site.look(|state, status| {
             let survey = Survey::new(state, status);
-            let rest = (after.as_deref().map_or(Unbounded, Excluded), Unbounded);
+            let bound = if only.is_empty() { Unbounded } else { Included(only) };
+            let rest = (after.as_deref().map_or(bound, Excluded), bound);
             let nodes = state.nodes.range::<str, _>(rest).take(AT_ONCE).map(|(name, node)| {
                 let (facts, glance) = (node.facts.clone(), survey.glance(node));
                 (Node { name: name.clone(), facts, glance }, show::node(node, &survey))

@@ -57,8 +57,13 @@ pub async fn nodes_enter_and_leave_a_filter_and_resume(s: &mut Scenario) {
     counts(&s.lockstep, &[(NodeState::UpToDate, 4)]).await;
     let mut watch = edge_nodes(&s.lockstep, "").await.unwrap();
     assert_eq!(gist(next(&mut watch).await).0, (true, "n1".into()));
+    let one = WatchNodesRequest { name: "n3".into(), ..Default::default() };
+    let mut one = s.lockstep.client().fleet().watch_nodes(one).await.unwrap().into_inner();
+    assert_eq!(gist(next(&mut one).await).0, (true, "n3".into()));
     // What does not pass the filter is not sent, or it would come next.
     label(s, "n3", "rack", Some("r1")).await;
+    assert_eq!(gist(next(&mut one).await).0, (false, "n3".into()));
+    drop(one);
     label(s, "n4", POOL, Some("edge")).await;
     assert_eq!(gist(next(&mut watch).await).0, (false, "n4".into()));
     label(s, "n4", POOL, None).await;
