@@ -177,7 +177,7 @@ impl Performer {
         // A replica that was frozen wakes with requests still to make, or to repeat.
         let request = only_while(|| self.site.is_leader(), timeout(REQUEST_TIMEOUT, request));
         let answer = request.await.context("this replica may no longer be the leader")?;
-        Ok(answer.context("the API server did not answer")??)
+        Ok(answer.context("the API server is silent, or stays too busy")??)
     }
 
     async fn read_template(&self, set: &DaemonSetRef, key: &str) -> Result<RevisionId> {
