@@ -5,18 +5,20 @@ use std::time::Duration;
 use k8s_openapi::api::apps::v1::ControllerRevision;
 use kube::{Api, ResourceExt};
 use lockstep_proto::v1::{Rollout, RolloutState, WaitRolloutRequest};
-use lockstep_sandbox::{ControlPlaneOptions, NodeSpec, Postgres};
+use lockstep_sandbox::{ControlPlaneOptions, Kubelets, NodeSpec, Postgres};
 use serde_json::{Value, json};
 use tokio::process::Command;
 use tokio::time::{sleep, timeout};
 
-use crate::harness::fixtures::{PLAN, new_node, old_node};
+use crate::harness::fixtures::{PLAN, V1, agent, new_node, old_node};
 use crate::harness::{cluster::Cluster, process, service::Service};
 
 /// Longer than any run.
 pub const NEVER: Duration = Duration::from_hours(2);
 /// For anything that is done to a whole large cluster.
 pub const PATIENCE: Duration = Duration::from_mins(15);
+/// The controller's burst of 30 requests refills at 20 a second.
+pub const REFILL: Duration = Duration::from_secs(2);
 /// For a cluster whose kubelets send no heartbeats, which at 5,000 nodes take half of two cores.
 pub const LARGE: ControlPlaneOptions =
     ControlPlaneOptions { lift_rate_limits: true, node_monitor_grace_period: Some(NEVER) };
@@ -29,6 +31,16 @@ pub async fn serve(cluster: &Cluster) -> (Service, Postgres) {
     service.flags.push("--rate-limit=0".into());
     service.start().await;
     (service, postgres)
+}
+
+/// A cluster with no heartbeats, on whose nodes the agent is being installed.
+pub async fn agent_cluster(nodes: usize) -> (Cluster, Kubelets) {
+    let cluster = Cluster::start(LARGE).await;
+    let kubelets = Kubelets::start(cluster.client()).await.unwrap();
+    kubelets.set_heartbeat_interval(NEVER);
+    kubelets.add_all(mixed_nodes(nodes)).await.unwrap();
+    cluster.install(&agent(V1)).await;
+    (cluster, kubelets)
 }
 
 /// kubectl with full rights, not yet started. `line` is split at spaces.

@@ -16,7 +16,7 @@ use lockstep_sandbox::{Behaviour, ControlPlaneOptions, Kubelets, Postgres};
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
-use crate::common::{self, PATIENCE, median};
+use crate::common::{self, PATIENCE, REFILL, median};
 use crate::harness::cluster::{Cluster, object};
 use crate::harness::fixtures::{AGENT, PLAN, agent_with, latest_plan, nodes, with_field};
 use crate::harness::objects::Pod;
@@ -28,8 +28,6 @@ const DEFAULT_LIMITS: ControlPlaneOptions =
     ControlPlaneOptions { lift_rate_limits: false, node_monitor_grace_period: None };
 const LIFTED_LIMITS: ControlPlaneOptions =
     ControlPlaneOptions { lift_rate_limits: true, ..DEFAULT_LIMITS };
-/// The controller's burst of 30 requests refills at 20 a second.
-const REFILL: Duration = Duration::from_secs(2);
 
 /// `Recreate`, and `InPlace` as the median of five.
 pub async fn of_500(report: &mut Report) {

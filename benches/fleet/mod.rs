@@ -10,9 +10,8 @@ mod watches;
 use std::time::{Duration, Instant};
 
 use lockstep_proto::v1::RolloutState;
-use lockstep_sandbox::Kubelets;
 
-use crate::common::{self, LARGE, NEVER};
+use crate::common;
 use crate::growth;
 use crate::harness::cluster::Cluster;
 use crate::harness::fixtures::*;
@@ -28,11 +27,7 @@ struct Bench {
 pub async fn run(report: &mut Report) {
     let small = growth::measure_small(report.size(50, 5)).await;
     let nodes = report.size(5000, 20);
-    let cluster = Cluster::start(LARGE).await;
-    let kubelets = Kubelets::start(cluster.client()).await.unwrap();
-    kubelets.set_heartbeat_interval(NEVER);
-    kubelets.add_all(common::mixed_nodes(nodes)).await.unwrap();
-    cluster.install(&agent(V1)).await;
+    let (cluster, _kubelets) = common::agent_cluster(nodes).await;
     let (service, postgres) = common::serve(&cluster).await;
     let bench = Bench { cluster, service, nodes };
     bench.await_idle_controller().await;

@@ -13,12 +13,12 @@ use std::time::Duration;
 
 use clap::Subcommand;
 use jiff::{SignedDuration, Timestamp};
-use lockstep_sandbox::{Kubelets, Postgres};
+use lockstep_sandbox::Postgres;
 use sqlx::{Connection, Executor, PgConnection};
 
-use crate::common::{self, LARGE, NEVER};
+use crate::common;
 use crate::harness::cluster::Cluster;
-use crate::harness::fixtures::{AGENT, PLAN, V1, agent};
+use crate::harness::fixtures::{AGENT, PLAN};
 use crate::harness::service::Service;
 use steps::Caller;
 
@@ -71,11 +71,7 @@ pub async fn measure(
 
 /// The same, on a small cluster of its own.
 pub async fn measure_small(count: usize) -> Timings {
-    let cluster = Cluster::start(LARGE).await;
-    let kubelets = Kubelets::start(cluster.client()).await.unwrap();
-    kubelets.set_heartbeat_interval(NEVER);
-    kubelets.add_all(common::mixed_nodes(count)).await.unwrap();
-    cluster.install(&agent(V1)).await;
+    let (cluster, _kubelets) = common::agent_cluster(count).await;
     let (service, postgres) = common::serve(&cluster).await;
     service.cli(&format!("enroll {AGENT}")).await.ok();
     service.finished(PLAN).await;

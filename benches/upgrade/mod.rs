@@ -29,7 +29,7 @@ use lockstep_sandbox::{ControlPlaneOptions, Kubelets, NodeSpec};
 use serde_json::json;
 use tokio::time::{sleep, timeout};
 
-use crate::common;
+use crate::common::{self, REFILL};
 use crate::harness::cluster::Cluster;
 use crate::harness::fixtures::daemon_set;
 use crate::harness::objects::Node;
@@ -46,8 +46,6 @@ const PERCENT: usize = 5;
 const WORK: Duration = Duration::from_secs(1);
 /// Several times what the baseline needs.
 const LIMIT_PER_NODE: Duration = Duration::from_secs(3);
-/// The controller's burst of 30 requests refills at 20 a second.
-const REFILL: Duration = Duration::from_secs(2);
 
 /// A minor version of Kubernetes, and the release of each daemon that goes with it.
 #[derive(Clone, Copy)]
