@@ -17,6 +17,8 @@ CREATE TABLE clusters (
     -- Rises with each change to plans, revisions or budgets, so that nothing is committed that
     -- was worked out from earlier ones.
     config_serial bigint NOT NULL DEFAULT 0,
+    -- That of the last such change that may have touched `follows`.
+    follows_serial bigint NOT NULL DEFAULT 0,
     -- Who stopped all grants and advances, when and why.
     frozen jsonb,
     -- The leader's last sign of life. Leases are extended by the time for which there was none.

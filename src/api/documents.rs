@@ -7,6 +7,7 @@ use lockstep_core::{
     State,
     ledger::Ledger,
     names::{DaemonSetRef, RevisionId},
+    observed::Node,
     plan::{Plan, Planned},
     preview::preview,
     reason::some_of,
@@ -134,7 +135,9 @@ async fn hotfixes(site: &Site) -> Result<BTreeMap<String, v1::Hotfix>> {
         written.status = Some(v1::HotfixStatus { revision: name, images, nodes: 0, done: 0 });
     }
     for plan in state.stored.plans.values().filter(|plan| !plan.hotfixes.is_empty()) {
-        let nodes = state.nodes.values();
+        let is_selected =
+            |node: &&Node| plan.hotfixes.iter().any(|fix| fix.selector.matches(&node.facts));
+        let nodes = state.nodes.values().filter(is_selected);
         for daemon in nodes.flat_map(|node| state.daemons(plan, node, plan.followed(&node.name))) {
             if let Planned::Hotfix(hotfix) = daemon.planned
                 && let Some(status) = hotfixes.get_mut(&hotfix.name).and_then(|h| h.status.as_mut())

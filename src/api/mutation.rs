@@ -139,6 +139,11 @@ impl Mutation {
         Ok(self.site.store.begin_config(&self.actor, serial).await?)
     }
 
+    pub async fn begin_order(&self, serial: i64) -> Result<Transaction> {
+        self.check_database()?;
+        Ok(self.site.store.begin_order(&self.actor, serial).await?)
+    }
+
     /// Commits with `response` as the answer to any repeat.
     pub async fn commit<R: Message>(
         &self,

@@ -34,7 +34,7 @@ async fn give(
     order: impl FnOnce(&State, &History<'_>, Signature, &mut Effect) -> Result<()>,
 ) -> Result<()> {
     let serial = call.site.read().position.serial;
-    let mut tx = call.begin_config(serial).await?;
+    let mut tx = call.begin_order(serial).await?;
     let signature =
         Signature { by: call.actor.clone(), at: tx.now().await?, comment: comment.into() };
     let (number, effect) = call.site.look(|state, _| -> Result<_> {
@@ -48,7 +48,7 @@ async fn give(
     tx.set_orders(name, number, &effect.orders).await?;
     tx.set_paused(name, effect.paused_by.as_deref()).await?;
     effect.audit.into_iter().for_each(|event| tx.audit(event));
-    tx.write(&effect.writes).await?;
+    tx.decide(&effect.writes).await?;
     call.commit(tx, Changed::Config, ()).await
 }
 
@@ -191,7 +191,7 @@ pub(super) async fn set_freeze(call: &Mutation, request: &v1::SetFreezeRequest) 
         .frozen
         .then(|| required(&request.reason, "say why the cluster is frozen"))
         .transpose()?;
-    let mut tx = call.begin_config(serial).await?;
+    let mut tx = call.begin_order(serial).await?;
     if let Some(reason) = reason {
         let signature =
             Signature { by: call.actor.clone(), at: tx.now().await?, comment: reason.into() };

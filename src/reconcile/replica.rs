@@ -177,9 +177,11 @@ impl Replica {
         }
         let claims = std::mem::take(&mut self.due.claims);
         if std::mem::take(&mut self.due.reload) {
-            let snapshot = self.query(site.store.dump()).await?.load()?;
+            let known = site.read().position;
+            let dump = self.query(site.store.dump_since(known)).await?;
+            let snapshot = dump.load_since(&site.read().state.stored)?;
             // The database may have been swapped or restored behind a connection that stayed up.
-            snapshot.position.covers(&site.read().position)?;
+            snapshot.position.covers(&known)?;
             self.clock = Clock::at(snapshot.now);
             self.adopt(snapshot, Basis::Believed);
         } else if !claims.is_empty() {

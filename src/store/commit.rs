@@ -165,8 +165,16 @@ fn node_row(write: &Write) -> Option<(&'static str, &str, &str)> {
 }
 
 impl Transaction {
+    /// Makes the writes of a person's order.
+    pub async fn decide(&mut self, writes: &[Write]) -> Result<()> {
+        if !writes.is_empty() {
+            self.touch_follows().await?;
+        }
+        self.write(writes).await
+    }
+
     /// Makes the writes, each with its audit event.
-    pub async fn write(&mut self, writes: &[Write]) -> Result<()> {
+    async fn write(&mut self, writes: &[Write]) -> Result<()> {
         writes.iter().for_each(|write| self.audit(write.audit()));
         // A statement can change a row only once, so of two writes to one, only the last is made.
         let mut seen = BTreeSet::new();

@@ -30,9 +30,19 @@ pub struct Dump {
 impl Store {
     /// Reads it, in one statement and so from one snapshot.
     pub async fn dump(&self) -> Result<Dump> {
+        self.dump_since(Position::default()).await
+    }
+
+    /// The same, but `follows` is null if it is as it was at `known`. It has a row for each node.
+    pub async fn dump_since(&self, known: Position) -> Result<Dump> {
         let rows = |table: &str, also: &str| {
+            let is_wanted = match table {
+                "follows" => "(c.lineage, c.decisions) <> ($2, $3) OR c.follows_serial > $4",
+                _ => "true",
+            };
             format!(
-                "'{table}', (SELECT coalesce(json_agg(t), '[]') FROM {table} t WHERE cluster = $1{also})"
+                "'{table}', CASE WHEN {is_wanted} THEN
+                     (SELECT coalesce(json_agg(t), '[]') FROM {table} t WHERE cluster = $1{also}) END"
             )
         };
         let query = format!(
@@ -43,6 +53,7 @@ impl Store {
             rows("claims", " AND ended_at IS NULL"),
         );
         let query = sqlx::query_as(AssertSqlSafe(query)).bind(self.attached()?);
+        let query = query.bind(known.lineage).bind(known.decisions).bind(known.serial);
         let (Json(position), json) = query.fetch_one(&self.pool).await?;
         Ok(Dump { position, json })
     }

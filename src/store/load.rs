@@ -44,7 +44,7 @@ struct Rows {
     plan_versions: Vec<VersionRow>,
     daemon_sets: Vec<MemberRow>,
     hotfixes: Vec<HotfixRow>,
-    follows: Vec<FollowRow>,
+    follows: Option<Vec<FollowRow>>,
     slots: Vec<SlotRow>,
     claims: Vec<claims::Row>,
 }
@@ -127,6 +127,11 @@ struct SlotRow {
 impl Dump {
     /// Makes sense of it.
     pub fn load(&self) -> Result<Snapshot> {
+        self.load_since(&Stored::default())
+    }
+
+    /// The same for [`super::Store::dump_since`], with what was stored then.
+    pub fn load_since(&self, known: &Stored) -> Result<Snapshot> {
         let rows: Rows = serde_json::from_str(&self.json)?;
         let mut stored = Stored {
             freeze: rows.frozen,
@@ -154,17 +159,9 @@ impl Dump {
             }
         }
         add_hotfixes(&mut stored, rows.hotfixes)?;
-        // Thousands of nodes have the same few pins, and can share their text.
-        let mut known = BTreeMap::new();
-        for FollowRow { plan, node, version, phase, done, pins } in rows.follows {
-            let share = |pin: (_, _)| known.entry(pin.clone()).or_insert(pin).clone();
-            let pins = pins.into_iter().map(share).collect();
-            let place = Place { version, phase, done };
-            if let Some(plan) = stored.plans.get_mut(&plan) {
-                plan.follows.edit(node, |follow| *follow = Follow { place, pins });
-            } else if let Some(upgrade) = stored.upgrades.get_mut(&plan) {
-                upgrade.places.insert(node, place);
-            }
+        match rows.follows {
+            Some(follows) => add_places(&mut stored, follows),
+            None => keep_places(&mut stored, known),
         }
         for SlotRow { plan, node, slot } in rows.slots {
             if let Some(plan) = stored.plans.get_mut(&plan) {
@@ -205,6 +202,30 @@ fn add_versions(stored: &mut Stored, plans: Vec<PlanRow>, mut rows: Vec<VersionR
         }
     }
     Ok(())
+}
+
+fn add_places(stored: &mut Stored, rows: Vec<FollowRow>) {
+    // Thousands of nodes have the same few pins, and can share their text.
+    let mut known = BTreeMap::new();
+    for FollowRow { plan, node, version, phase, done, pins } in rows {
+        let share = |pin: (_, _)| known.entry(pin.clone()).or_insert(pin).clone();
+        let pins = pins.into_iter().map(share).collect();
+        let place = Place { version, phase, done };
+        if let Some(plan) = stored.plans.get_mut(&plan) {
+            plan.follows.edit(node, |follow| *follow = Follow { place, pins });
+        } else if let Some(upgrade) = stored.upgrades.get_mut(&plan) {
+            upgrade.places.insert(node, place);
+        }
+    }
+}
+
+fn keep_places(stored: &mut Stored, known: &Stored) {
+    for (name, plan) in &mut stored.plans {
+        plan.follows = known.plans.get(name).map(|it| it.follows.clone()).unwrap_or_default();
+    }
+    for (name, upgrade) in &mut stored.upgrades {
+        upgrade.places = known.upgrades.get(name).map(|it| it.places.clone()).unwrap_or_default();
+    }
 }
 
 fn add_hotfixes(stored: &mut Stored, mut rows: Vec<HotfixRow>) -> Result<()> {

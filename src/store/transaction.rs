@@ -31,6 +31,13 @@ impl Store {
 
     /// Begins a change to plans, revisions or budgets that was worked out from those at `serial`.
     pub async fn begin_config(&self, actor: &str, serial: i64) -> Result<Transaction> {
+        let mut tx = self.begin_order(actor, serial).await?;
+        tx.touch_follows().await?;
+        Ok(tx)
+    }
+
+    /// The same for a change that moves no node, so that replicas need not read those again.
+    pub async fn begin_order(&self, actor: &str, serial: i64) -> Result<Transaction> {
         let mut tx = self.begin(actor).await?;
         let found: i64 = sqlx::query_scalar(
             "UPDATE clusters SET config_serial = config_serial + 1 WHERE id = $1
@@ -54,6 +61,13 @@ impl Transaction {
     pub async fn now(&mut self) -> Result<jiff::Timestamp> {
         let now = sqlx::query_scalar::<_, jiff_sqlx::Timestamp>("SELECT clock_timestamp()");
         Ok(now.fetch_one(&mut *self.sql).await?.to_jiff())
+    }
+
+    /// Has each replica read `follows` again, although no leader has changed it.
+    pub(super) async fn touch_follows(&mut self) -> Result<()> {
+        let query = sqlx::query("UPDATE clusters SET follows_serial = config_serial WHERE id = $1");
+        query.bind(self.cluster).execute(&mut *self.sql).await?;
+        Ok(())
     }
 
     /// Adds an audit event.

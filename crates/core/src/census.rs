@@ -4,12 +4,14 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use crate::{
-    State,
+    Reason, State,
     ledger::Ledger,
     names::{DaemonSetRef, NodeName, PlanName},
     observed::Node,
-    plan::Plan,
+    plan::{Plan, Version},
     rollout::Place,
+    stored::Stored,
+    upgrade::Upgrade,
 };
 
 /// A node with no slot, whose daemons are ready and as its version plans them.
@@ -98,6 +100,8 @@ impl Roll {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Census {
     rolls: BTreeMap<PlanName, Roll>,
+    /// For each node upgrade, the nodes that the plans don't allow to reach its target.
+    barred: BTreeMap<PlanName, HashMap<NodeName, Reason>>,
     /// The budgets, without the claims.
     pub ledger: Ledger,
     /// The nodes that bear a mark of ours.
@@ -108,6 +112,25 @@ impl Census {
     fn add(&mut self, state: &State, node: &Node) {
         self.ledger.add(node, &state.stored.budgets);
         self.marked.extend(node.is_marked().then(|| node.name.clone()));
+    }
+
+    fn recount(&mut self, state: &State, name: &NodeName) {
+        for (roll, plan) in self.rolls.values_mut().zip(state.stored.plans.values()) {
+            roll.recount(state, plan, name);
+        }
+        for (barred, upgrade) in self.barred.values_mut().zip(state.stored.upgrades.values()) {
+            let short = state.nodes.get(name).filter(|node| upgrade.falls_short(node));
+            let obstacles = short.map(|node| state.target_obstacles(node, &upgrade.spec.target));
+            match obstacles.into_iter().flatten().next() {
+                Some(obstacle) => barred.insert(name.clone(), obstacle),
+                None => barred.remove(name),
+            };
+        }
+    }
+
+    /// The first of [`State::target_obstacles`], for a node that falls short of `upgrade`.
+    pub fn target_obstacle(&self, upgrade: &Upgrade, node: &NodeName) -> Option<&Reason> {
+        self.barred.get(&upgrade.spec.name)?.get(node)
     }
 
     /// The nodes that a pass over `plan` has to visit, with `claimed` among them, and the sum of
@@ -132,26 +155,45 @@ impl Census {
     }
 }
 
+/// Whether one census does for both, as when they differ only in claims or in people's orders.
+pub(crate) fn count_alike(one: &Stored, other: &Stored) -> bool {
+    fn of_version(version: &Version) -> impl PartialEq {
+        let Version { spec, meaning, rollout } = version;
+        (spec, meaning, rollout.number, rollout.finished_at.is_some())
+    }
+    fn of_plan(plan: &Plan) -> impl PartialEq {
+        let Plan { newest: _, earlier: _, paused_by: _, members, hotfixes, follows, slots } = plan;
+        (plan.versions().map(of_version).collect::<Vec<_>>(), members, hotfixes, follows, slots)
+    }
+    fn of(stored: &Stored) -> impl PartialEq {
+        let plans: Vec<_> = stored.plans.values().map(of_plan).collect();
+        let upgrades: Vec<_> = stored.upgrades.values().map(|upgrade| &upgrade.spec).collect();
+        (plans, upgrades, &stored.catalogs, &stored.budgets)
+    }
+    of(one) == of(other)
+}
+
 impl State {
     /// After a change that may concern every node.
     pub(crate) fn take_census(&mut self) {
-        let mut census = Census::default();
+        let Stored { plans, upgrades, .. } = &self.stored;
+        let mut census = Census {
+            rolls: plans.keys().map(|name| (name.clone(), Roll::default())).collect(),
+            barred: upgrades.keys().map(|name| (name.clone(), HashMap::new())).collect(),
+            ..Census::default()
+        };
         self.nodes.values().for_each(|node| census.add(self, node));
-        for (name, plan) in &self.stored.plans {
-            let roll = census.rolls.entry(name.clone()).or_default();
-            let gone = plan.follows.keys().filter(|node| !self.nodes.contains_key(*node));
-            self.nodes.keys().chain(gone).for_each(|node| roll.recount(self, plan, node));
-        }
+        let recorded = plans.values().flat_map(|plan| plan.follows.keys());
+        let gone = recorded.filter(|node| !self.nodes.contains_key(*node));
+        self.nodes.keys().chain(gone).for_each(|node| census.recount(self, node));
         self.census = census;
     }
 
     /// After a change to the pods of one node, or to what is recorded of it.
     pub(crate) fn recount(&mut self, node: &NodeName) {
-        let mut rolls = std::mem::take(&mut self.census.rolls);
-        for (roll, plan) in rolls.values_mut().zip(self.stored.plans.values()) {
-            roll.recount(self, plan, node);
-        }
-        self.census.rolls = rolls;
+        let mut census = std::mem::take(&mut self.census);
+        census.recount(self, node);
+        self.census = census;
     }
 
     /// After a change to a Node, which was `before`.
@@ -162,8 +204,8 @@ impl State {
             census.marked.remove(name);
         }
         self.nodes.get(name).into_iter().for_each(|node| census.add(self, node));
+        census.recount(self, name);
         self.census = census;
-        self.recount(name);
     }
 
     /// The same state counted afresh, with every daemon to be looked at. It has to decide the same.

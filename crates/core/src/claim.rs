@@ -53,9 +53,21 @@ impl Target {
         }
     }
 
+    /// Whether it would leave these facts as they are.
+    pub fn is_met(&self, facts: &Facts) -> bool {
+        let versions = [
+            (&facts.kubelet_version, &self.kubelet_version),
+            (&facts.kernel_version, &self.kernel_version),
+            (&facts.container_runtime_version, &self.container_runtime_version),
+        ];
+        versions.iter().all(|(present, target)| target.iter().all(|target| present.is(target)))
+            && self.os_image.iter().all(|image| *image == facts.os_image)
+            && self.labels.iter().all(|(key, value)| facts.labels.get(key) == Some(value))
+    }
+
     /// Whether `node`, whose boot ID was `boot_id` before the work, has reached it.
     pub fn is_reached(&self, node: &Node, boot_id: &str) -> bool {
-        self.project(&node.facts) == node.facts && !(self.reboot && node.boot_id == boot_id)
+        self.is_met(&node.facts) && !(self.reboot && node.boot_id == boot_id)
     }
 
     /// Whether it says anything of the node's facts.

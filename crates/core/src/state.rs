@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use crate::{
     action::{Action, Round, Witness},
     blindness::Blindness,
-    census::Census,
+    census::{Census, count_alike},
     claim::Claim,
     conceal::concealed,
     guard::{Guard, GuardState},
@@ -223,10 +223,12 @@ impl State {
     fn take_in(&mut self, event: Event, now: Timestamp) -> bool {
         match event {
             Event::Loaded(stored) => {
-                self.stored = *stored;
+                let before = std::mem::replace(&mut self.stored, *stored);
                 (self.synced.stored, self.is_suspended) = (true, false);
                 self.forget_the_finished();
-                self.take_census();
+                if !count_alike(&before, &self.stored) {
+                    self.take_census();
+                }
             }
             Event::Suspended => self.is_suspended = true,
             Event::Contact(answers) => {
@@ -362,7 +364,9 @@ impl State {
                         before.placement != set.placement || before.selector != set.selector
                     })
             }
-            Watched::Deleted(set) => self.daemon_sets.remove(&set.name).is_some(),
+            Watched::Deleted(set) => {
+                self.daemon_sets.remove(&set.name).is_some() && self.plan_of(&set.name).is_some()
+            }
         };
         if concerns_nodes {
             self.take_census();

@@ -62,7 +62,12 @@ impl Upgrade {
     /// Whether a node's facts show that it needs no more work. A reboot leaves no trace in them.
     pub fn is_met_by(&self, node: &Node) -> bool {
         let target = &self.spec.target;
-        target.has_facts() && target.project(&node.facts) == node.facts
+        target.has_facts() && target.is_met(&node.facts)
+    }
+
+    /// Whether it selects `node`, whose facts don't show the target.
+    pub(crate) fn falls_short(&self, node: &Node) -> bool {
+        self.spec.selector.matches(&node.facts) && !self.is_met_by(node)
     }
 
     /// Whether `node` has yet to be upgraded.
@@ -70,7 +75,7 @@ impl Upgrade {
         let done = self.place(&node.name).is_some_and(|place| place.done);
         // A node that joins after a round of reboots has no need of one.
         let over = !self.spec.target.has_facts() && self.rollout.finished_at.is_some();
-        self.spec.selector.matches(&node.facts) && !done && !over && !self.is_met_by(node)
+        !done && !over && self.falls_short(node)
     }
 
     /// The writes that offer again the nodes whose claims have ended short of the target.
@@ -92,10 +97,7 @@ impl Upgrade {
     pub fn is_served_by(&self, claim: &Claim, node: &Node) -> bool {
         let (ours, theirs) = (&self.spec.target, &claim.target);
         let implies = |a: &Target, b: &Target| {
-            let reached = a.project(&node.facts);
-            reached != node.facts
-                && b.project(&node.facts) != node.facts
-                && b.project(&reached) == reached
+            !a.is_met(&node.facts) && !b.is_met(&node.facts) && b.is_met(&a.project(&node.facts))
         };
         claim.upgrade.as_ref() == Some(&self.spec.name)
             || if ours.has_facts() {

@@ -1,5 +1,7 @@
 //! One pass over one node upgrade: what has come of its claims, and which node is next.
 
+use std::collections::BTreeSet;
+
 use super::{NEXT_PASS, Pass, claimed, phases::Engine, spread::Spread};
 use crate::{
     Reason,
@@ -220,39 +222,41 @@ impl<'a> UpgradeRun<'a> {
         self.set_place(pass, &node.name, Some(Place { version, phase, done: false }));
     }
 
+    /// The first thing that would keep a claim on `node` waiting.
+    fn obstacle(&self, pass: &mut Pass<'a>, node: &Node, ledger: &Ledger) -> Option<Reason> {
+        let (state, holder) = (pass.state, pass.holders.get(&node.name).copied());
+        let obstacle = (self.admits(node).err())
+            .or_else(|| state.node_obstacles(node, holder, ledger, pass.now).into_iter().next())
+            .or_else(|| state.census.target_obstacle(self.upgrade, &node.name).cloned());
+        pass.wake_for(node, obstacle.as_slice());
+        obstacle
+    }
+
     /// Finds the next node, now that the queue has been served, and moves the phases on.
     pub fn close(mut self, pass: &mut Pass<'a>, ledger: &Ledger) {
         let (state, upgrade) = (pass.state, self.upgrade);
-        let mut spread = Spread::new();
+        let queued: BTreeSet<_> = state.stored.claims.values().map(|claim| &claim.node).collect();
+        let (mut free, mut waits, mut offered) = (Spread::new(), Vec::new(), false);
         for node in state.nodes.values() {
             if upgrade.place(&node.name).is_some() {
-                spread.count((), node);
+                free.count((), node);
             } else if upgrade.wants(node) {
                 let absence = upgrade.spec.rollout.absence(node).map(Reason::from);
-                match absence.or((!node.ready).then_some(Reason::NodeNotReady)) {
-                    None => spread.offer((), node, node),
-                    deferred => self.wait(&node.name, deferred),
+                let deferred = absence.or((!node.ready).then_some(Reason::NodeNotReady));
+                if deferred.is_none() {
+                    offered = true;
+                    self.engine.candidates |= self.engine.has_place_for(node);
                 }
+                let obstacle = deferred.or_else(|| self.obstacle(pass, node, ledger));
+                if obstacle.is_none() && !queued.contains(&node.name) {
+                    free.offer((), node, node);
+                }
+                let unclaimed = || Reason::Unclaimed { plan: upgrade.spec.name.clone() };
+                waits.push((node.name.clone(), obstacle.unwrap_or_else(unclaimed)));
             }
         }
-        let queued: std::collections::BTreeSet<_> =
-            state.stored.claims.values().map(|c| &c.node).collect();
-        let mut offered = false;
-        while let Some(node) = spread.next() {
-            offered = true;
-            self.engine.candidates |= self.engine.has_place_for(node);
-            // The dearest test comes last, and most passes find the budget full.
-            let holder = pass.holders.get(&node.name).copied();
-            let obstacle = (self.admits(node).err())
-                .or_else(|| state.node_obstacles(node, holder, ledger, pass.now).into_iter().next())
-                .or_else(|| state.target_obstacles(node, &upgrade.spec.target).into_iter().next());
-            pass.wake_for(node, obstacle.as_slice());
-            if obstacle.is_none() && !queued.contains(&node.name) {
-                self.status.next.get_or_insert_with(|| node.name.clone());
-            }
-            let unclaimed = Reason::Unclaimed { plan: upgrade.spec.name.clone() };
-            self.wait(&node.name, obstacle.or(Some(unclaimed)));
-        }
+        self.status.next = free.next().map(|node| node.name.clone());
+        self.status.waits.append(&mut waits.into_iter().collect());
         self.engine.conclude(pass, |_| None);
 
         let paused = upgrade.paused_by.is_some();
