@@ -182,13 +182,22 @@ impl Session {
     fn explain(&self, status: Status) -> Failure {
         match transport_fault(&status) {
             Some(fault) if fault.contains("certificate") => {
+                let advice = if fault.contains("CaUsedAsEndEntity") {
+                    "Its certificate is marked as a CA's. Give it one with basicConstraints=CA:FALSE."
+                } else {
+                    "Check the host's name, and give its CA in LOCKSTEP_CA_FILE."
+                };
                 Failure::new(format!("can't trust Lockstep at {}: {fault}", self.server))
-                    .with(["Check the host's name, and give its CA in LOCKSTEP_CA_FILE."])
+                    .with([advice])
             }
             Some(fault) => {
+                let may_want_tls = self.server.starts_with("http:") && !fault.contains("refused");
                 Failure::new(format!("can't reach Lockstep at {}: {fault}", self.server))
                     .with(["Start it with `lockstep serve`, or give its address in --server or \
                         LOCKSTEP_SERVER."])
+                    .with(
+                        may_want_tls.then_some("If it has TLS, its address starts with https://."),
+                    )
             }
             None => status.into(),
         }

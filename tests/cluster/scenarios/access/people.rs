@@ -52,6 +52,7 @@ fn people_sign_in_with_oidc_over_tls_and_no_secret_reaches_the_log() {
         let named = create(s, "sre-1 --role viewer").await;
         let link = cli_as(s, &named, "dashboard").await.ok();
         browser(s).get(link.trim()).await.leads_to("/");
+        the_usual_slips_with_tls_are_named(s, dir.path()).await;
 
         secrets.extend([named, link.trim().split_once("code=").unwrap().1.into(), key]);
         secrets.extend([s.lockstep.token(), CLIENT_SECRET.into(), DATABASE_PASSWORD.into()]);
@@ -191,6 +192,19 @@ async fn a_new_certificate_needs_no_restart(s: &mut Scenario, dir: &Path) -> Str
     let whoami = async || s.lockstep.cli("whoami").await.status;
     until("the new certificate", whoami, |status| *status == Some(0)).await;
     key
+}
+
+async fn the_usual_slips_with_tls_are_named(s: &Scenario, dir: &Path) {
+    let plain = format!("whoami --server {}", s.lockstep.url().replace("https", "http"));
+    s.lockstep.cli(&plain).await.exits(1, &["starts with https://"]);
+
+    // As `openssl req -x509` makes one by default.
+    let key = rcgen::KeyPair::from_pem(&fs::read_to_string(dir.join("tls.key")).unwrap()).unwrap();
+    let mut params = rcgen::CertificateParams::new(["127.0.0.1".to_owned()]).unwrap();
+    params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+    fs::write(dir.join("tls.crt"), params.self_signed(&key).unwrap().pem()).unwrap();
+    let whoami = async || s.lockstep.cli("whoami").await.stderr;
+    until("advice on the certificate", whoami, |said| said.contains("CA:FALSE")).await;
 }
 
 /// A policy's refusal quotes the value, as the API server's own refusals of a patch do.
