@@ -97,7 +97,18 @@ fn item(tone: Tone, headline: String, details: impl IntoIterator<Item = String>)
     [(tone, headline)].into_iter().chain(details).collect()
 }
 
+/// Leaves what holds up the whole cluster out of each rollout, and drops those that it has kept
+/// from being counted.
+fn without_repeats(mut summary: v1::Summary) -> v1::Summary {
+    summary.rollouts.retain_mut(|rollout| {
+        let repeats = rollout.reasons.extract_if(.., |it| summary.reasons.contains(it)).count();
+        repeats == 0 || rollout.nodes > 0 || standstill(rollout).is_some()
+    });
+    summary
+}
+
 fn screen(session: &Session, summary: &v1::Summary) -> Vec<Line> {
+    let summary = &without_repeats(summary.clone());
     let states = summary.states.iter().filter(|count| count.nodes > 0);
     let states: Vec<_> = states.map(|c| format!("{} {}", c.nodes, spelled(c.state()))).collect();
     let nodes = words::count(summary.nodes as usize, "node");

@@ -78,6 +78,8 @@ async fn restart_on(s: &mut Scenario, url: &str) {
 /// Nothing is rewound, released or changed, and pods still get their revisions.
 async fn is_held_still(s: &mut Scenario, claim: &str, cause: &str) {
     assert_eq!(s.lockstep.cluster_reasons().await, ["DatabaseMismatch"]);
+    let status = s.lockstep.cli("status").await.ok();
+    assert!(status.matches(cause).count() == 1 && !status.contains("rollout/"), "{status}");
     s.lockstep.cli("claim new --no-queue").await.exits(3, &["not now"]);
     s.lockstep.cli("pause agent").await.exits(3, &[cause, "lockstep recover"]);
     s.lockstep.cli(&format!("release {claim}")).await.exits(3, &[cause]);
