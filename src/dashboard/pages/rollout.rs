@@ -63,7 +63,7 @@ fn tools(visit: &Visit, rollout: &v1::Rollout) -> Markup {
     let is_paused =
         state == RolloutState::Paused || rollout.reasons.iter().any(|it| it.code == "Paused");
     let is_rollback = matches!(state, RolloutState::RollingBack | RolloutState::RolledBack);
-    let has_past = !rollout.node_upgrade && (rollout.version > 1 || rollout.changing > 0);
+    let has_past = !rollout.node_upgrade && (rollout.changing > 0 || !rollout.changes.is_empty());
     let possible = [
         (state != RolloutState::Failed).then_some(if is_paused {
             Step::Resume
