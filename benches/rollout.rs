@@ -5,15 +5,18 @@
 //! start at once. Lockstep is not running while the native controller is timed.
 
 use std::collections::HashSet;
+use std::future::ready;
 use std::time::{Duration, Instant};
 
-use futures::TryStreamExt;
+use futures::{Stream, StreamExt, TryStreamExt};
 use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1 as core;
+use kube::api::Patch;
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, ResourceExt};
 use lockstep_sandbox::{Behaviour, ControlPlaneOptions, Kubelets, Postgres};
 use serde_json::{Value, json};
+use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use crate::common::{self, PATIENCE, REFILL, median};
@@ -29,7 +32,11 @@ const DEFAULT_LIMITS: ControlPlaneOptions =
 const LIFTED_LIMITS: ControlPlaneOptions =
     ControlPlaneOptions { lift_rate_limits: true, ..DEFAULT_LIMITS };
 
-/// `Recreate`, and `InPlace` as the median of five.
+/// Whether kubelets skip the acknowledgement of a patch. A real one doesn't.
+const KUBELETS: [(&str, bool); 2] = [("two reports a pod", false), ("one report a pod", true)];
+
+/// `Recreate`, and `InPlace` as the median of five. The API server's CPU sets the pace of that. To
+/// show whose work it is, it is also timed with one report fewer, and with a script that only patches.
 pub async fn of_500(report: &mut Report) {
     let mut bench = Bench::start(report.size(500, 10), [DEFAULT_LIMITS; 2]).await;
     let native = bench.roll_out().await;
@@ -39,13 +46,20 @@ pub async fn of_500(report: &mut Report) {
     let service = &lockstep.0;
     service.apply(&with_field("strategy: InPlace", &latest_plan("10%"))).await;
     service.cli(&format!("wait {PLAN}")).await.ok();
-    let (pods, mut times) = (bench.cluster.uids(AGENT).await, Vec::new());
-    for _ in 0..5 {
-        times.push(bench.roll_out().await);
+    let pods = bench.cluster.uids(AGENT).await;
+    for (kubelet, skips) in KUBELETS {
+        let time = bench.median_in_place(skips, Bench::roll_out).await;
+        let name = bench.name(&format!("InPlace, {kubelet}"));
+        report.faster(&name, native, time, Target::AtLeast(15.0));
     }
     assert_eq!(bench.cluster.uids(AGENT).await, pods, "InPlace recreated a pod");
-    println!("InPlace: {times:.2?}");
-    report.faster(&bench.name("InPlace"), native, median(&mut times), Target::AtLeast(15.0));
+
+    bench.give_back(lockstep).await;
+    for (kubelet, skips) in KUBELETS {
+        let time = bench.median_in_place(skips, Bench::patch_by_script).await;
+        let name = bench.name(&format!("A bare script in Lockstep's place, {kubelet}"));
+        report.faster(&name, native, time, Target::None);
+    }
 }
 
 pub async fn of_2000(report: &mut Report) {
@@ -187,26 +201,71 @@ impl Bench {
 
     /// The same, for at most `limit`. Returns on how many nodes it became ready, and the time.
     async fn attempt(&mut self, limit: Duration) -> (usize, Duration) {
-        self.release += 1;
-        let (image, pods) = (self.image(), Api::<core::Pod>::all(self.cluster.client()));
-        let mut events = Box::pin(watcher(pods, watcher::Config::default()).default_backoff());
-        while !matches!(events.try_next().await.unwrap(), Some(watcher::Event::InitDone)) {}
-        sleep(REFILL).await;
-
+        let (_, updated) = self.next_release().await;
         let start = Instant::now();
         self.install().await;
-        let mut updated = events.applied_objects().map_ok(Pod::from);
-        let mut done = HashSet::new();
-        while done.len() < self.count
-            && let Ok(pod) =
-                timeout(limit.saturating_sub(start.elapsed()), updated.try_next()).await
-        {
-            let pod = pod.unwrap().unwrap();
-            // A patched pod reads Ready for its old container too.
-            if pod.is_ready() && pod.containers.values().any(|c| c.reported_image == image) {
-                done.insert(pod.node);
+        (updated.take(self.count).take_until(sleep(limit)).count().await, start.elapsed())
+    }
+
+    async fn median_in_place(
+        &mut self,
+        skips_acknowledgement: bool,
+        update: impl AsyncFn(&mut Self) -> Duration,
+    ) -> Duration {
+        let behaviour = Behaviour { skips_acknowledgement, ..Behaviour::default() };
+        self.kubelets.set_default_behaviour(behaviour);
+        let mut times = Vec::new();
+        for _ in 0..5 {
+            times.push(update(self).await);
+        }
+        println!("{times:.2?}");
+        median(&mut times)
+    }
+
+    /// Patches the next image into a tenth of the pods, and into one more as each becomes ready.
+    async fn patch_by_script(&mut self) -> Duration {
+        let (pods, updated) = self.next_release().await;
+        let patch = json!({"spec": {"containers": [{"name": "agent", "image": self.image()}]}});
+        let (start, mut requests) = (Instant::now(), JoinSet::new());
+        let mut updated = Box::pin(updated);
+        for turn in 0..self.count + self.count / 10 {
+            if turn >= self.count / 10 {
+                timeout(DEADLINE, updated.next()).await.expect("a patched pod becomes ready");
+            }
+            if let Some(Pod { namespace, name, .. }) = pods.get(turn).cloned() {
+                let api = Api::<core::Pod>::namespaced(self.cluster.client(), &namespace);
+                let patch = Patch::Strategic(patch.clone());
+                requests.spawn(async move {
+                    api.patch_metadata(&name, &Default::default(), &patch).await.unwrap()
+                });
             }
         }
-        (done.len(), start.elapsed())
+        let elapsed = start.elapsed();
+        requests.join_all().await;
+        elapsed
+    }
+
+    /// Moves on to the next image, and lets the controller rest. Returns the present pods, and each
+    /// node's first pod to be ready with that image.
+    async fn next_release(&mut self) -> (Vec<Pod>, impl Stream<Item = Pod> + use<>) {
+        self.release += 1;
+        let (image, api) = (self.image(), Api::<core::Pod>::all(self.cluster.client()));
+        let mut events = Box::pin(watcher(api, watcher::Config::default()).default_backoff());
+        let mut present = Vec::new();
+        loop {
+            match events.try_next().await.unwrap().unwrap() {
+                watcher::Event::InitApply(pod) => present.push(Pod::from(pod)),
+                watcher::Event::InitDone => break,
+                _ => {}
+            }
+        }
+        sleep(REFILL).await;
+        let mut done = HashSet::new();
+        let is_first = move |pod: &Pod| {
+            // A patched pod reads Ready for its old container too.
+            let has_image = pod.containers.values().any(|it| it.reported_image == image);
+            ready(pod.is_ready() && has_image && done.insert(pod.node.clone()))
+        };
+        (present, events.applied_objects().map(|pod| Pod::from(pod.unwrap())).filter(is_first))
     }
 }

@@ -7,8 +7,6 @@
 mod questions;
 mod watches;
 
-use std::time::{Duration, Instant};
-
 use lockstep_proto::v1::RolloutState;
 
 use crate::common;
@@ -31,35 +29,25 @@ pub async fn run(report: &mut Report) {
     let (service, postgres) = common::serve(&cluster).await;
     let bench = Bench { cluster, service, nodes };
     bench.await_idle_controller().await;
-    bench.apply(&split_plan()).await;
+    let plan = with_field("strategy: InPlace", &split_plan());
+    bench.service.apply(&format!("{plan}rollout: {{maxUnavailable: 10%}}")).await;
+    bench.await_rollout().await;
     bench.roll_out(V2).await;
 
     println!("{nodes} nodes");
     questions::measure(&bench, report).await;
     // From here on all nodes follow the template. For the moment it is what most of them run.
     bench.roll_out(V1).await;
-    bench.apply(&plan(&[rest("latest")])).await;
     watches::measure(&bench, report).await;
     let large = growth::measure(&bench.cluster, &bench.service, &postgres, nodes).await;
     growth::print(&small, &large);
 }
 
 impl Bench {
-    /// Applies a plan, with the quickest strategy and a budget of 10%.
-    async fn apply(&self, plan: &str) {
-        let plan = with_field("strategy: InPlace", plan);
-        self.service.apply(&format!("{plan}rollout: {{maxUnavailable: 10%}}")).await;
-        self.await_rollout().await;
-    }
-
-    /// The time from a change of the template until Lockstep says that the rollout has finished.
-    async fn roll_out(&self, image: &str) -> Duration {
-        let start = Instant::now();
+    async fn roll_out(&self, image: &str) {
         self.cluster.install(&agent(image)).await;
         self.await_rollout().await;
-        let elapsed = start.elapsed();
         self.await_idle_controller().await;
-        elapsed
     }
 
     async fn await_rollout(&self) {

@@ -136,10 +136,8 @@ impl<'a> Caller<'a> {
             Some((arguments, document)) => (arguments, format!("{{{document}}}")),
             None => (line, String::new()),
         };
-        let start = Instant::now();
         let output = self.service.cli_with_input(arguments, &input).await;
-        let timing =
-            Timing { time: start.elapsed(), bytes: output.stdout.len() + output.stderr.len() };
+        let timing = Timing { time: output.time, bytes: output.stdout.len() + output.stderr.len() };
         let printed = output.ok();
         if arguments.starts_with("claim ") {
             self.claim = printed.trim().into();

@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::process::Stdio;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use lockstep_sandbox::{Port, die_with_parent};
 use nix::sys::signal::Signal;
@@ -34,12 +34,15 @@ pub async fn run(mut command: Command, input: &str, limit: Duration) -> Output {
     let line = format!("{:?}", command.as_std().get_args().collect::<Vec<_>>());
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child = command.spawn().unwrap();
+    // Not sooner, since a large parent is slow to fork.
+    let start = Instant::now();
     // A command that exits before it reads is judged by its status.
     let _ = child.stdin.take().unwrap().write_all(input.as_bytes()).await;
     let output = timeout(limit, child.wait_with_output()).await;
     let output = output.unwrap_or_else(|_| panic!("{line} still ran after {limit:?}")).unwrap();
     Output {
         line,
+        time: start.elapsed(),
         status: output.status.code(),
         stdout: String::from_utf8(output.stdout).unwrap(),
         stderr: String::from_utf8(output.stderr).unwrap(),
@@ -49,6 +52,7 @@ pub async fn run(mut command: Command, input: &str, limit: Duration) -> Output {
 #[must_use = "check how the command ended"]
 pub struct Output {
     line: String,
+    pub time: Duration,
     pub status: Option<i32>,
     pub stdout: String,
     pub stderr: String,
@@ -58,8 +62,12 @@ impl Output {
     /// Asserts the exit status, and that the output has each of `phrases`.
     #[track_caller]
     pub fn exits(self, status: i32, phrases: &[&str]) {
-        let Self { line, stdout, stderr, .. } = &self;
-        assert_eq!(self.status, Some(status), "{line} printed:\n{stdout}{stderr}");
+        let Self { line, time, stdout, stderr, .. } = &self;
+        assert_eq!(
+            self.status,
+            Some(status),
+            "{line} ran for {time:.2?}, and printed:\n{stdout}{stderr}"
+        );
         for phrase in phrases {
             let said = stdout.contains(phrase) || stderr.contains(phrase);
             assert!(said, "{line} didn't say {phrase:?}:\n{stdout}{stderr}");

@@ -32,6 +32,9 @@ pub struct Behaviour {
     pub outcome: Outcome,
     /// Whether a deleted pod stays terminating for as long as this is set.
     pub never_terminates: bool,
+    /// Whether a patch of its image gets only the report of the new container. A real kubelet first
+    /// acknowledges the patch, while the old one is still Ready.
+    pub skips_acknowledgement: bool,
 }
 
 impl From<Outcome> for Behaviour {

@@ -125,10 +125,11 @@ impl Timers {
 
         let mut delay = slowest(|b| b.start_delay);
         if running {
-            // A real kubelet acknowledges an image patch while the old container is still Ready.
             // A server that drops the field never sets it, and is not asked again.
             let generation = pod.metadata.generation;
-            if observed.observed_generation.is_some_and(|seen| Some(seen) < generation) {
+            if observed.observed_generation.is_some_and(|seen| Some(seen) < generation)
+                && !images().all(|image| behaviour(image).skips_acknowledgement)
+            {
                 return Step::Report(Box::new(PodStatus {
                     observed_generation: generation,
                     ..observed

@@ -22,6 +22,7 @@ const STALLED: Behaviour = Behaviour {
     stop_delay: Duration::ZERO,
     outcome: Outcome::Ready,
     never_terminates: false,
+    skips_acknowledgement: false,
 };
 
 /// The agent's pods: their containers' IDs, by UID. Equal at two times, nothing restarted between.
