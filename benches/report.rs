@@ -21,7 +21,7 @@ pub struct Report {
 impl Report {
     pub fn new(is_quick: bool) -> Self {
         let mut table = Table::new();
-        table.load_preset(ASCII_MARKDOWN);
+        table.load_style(ASCII_MARKDOWN);
         table.set_header(["What", "Baseline", "Lockstep", "Result", "Target", ""]);
         Self { is_quick, table }
     }

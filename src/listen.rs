@@ -13,7 +13,6 @@ use axum_server::{
     accept::Accept,
     tls_rustls::{RustlsAcceptor, RustlsConfig},
 };
-use hyper_util::rt::TokioTimer;
 use tokio::{
     net::{TcpListener, TcpStream},
     sync::{OwnedSemaphorePermit, Semaphore},
@@ -27,7 +26,7 @@ use crate::api::auth::browser::OverTls;
 const POLL: Duration = Duration::from_secs(1);
 
 const MAX_CONNECTIONS: usize = 4096;
-/// How long a client may take over the headers of a request, or over the answer to a ping.
+/// How long a client may take over its first request, the headers of another, or answering a ping.
 const SILENCE: Duration = Duration::from_secs(60);
 
 /// The flags of `serve` that protect `--listen`.
@@ -94,13 +93,11 @@ impl Listener {
         let handle = axum_server::Handle::new();
         let mut server = axum_server::from_tcp(self.socket.into_std()?)?
             .acceptor(Doorman(Arc::new(Semaphore::new(MAX_CONNECTIONS))))
+            .first_request_timeout(SILENCE)
             .handle(handle.clone());
         let http = server.http_builder();
-        http.http1().timer(TokioTimer::new()).header_read_timeout(SILENCE);
-        http.http2()
-            .timer(TokioTimer::new())
-            .keep_alive_interval(SILENCE)
-            .keep_alive_timeout(SILENCE);
+        http.http1().header_read_timeout(SILENCE);
+        http.http2().keep_alive_interval(SILENCE).keep_alive_timeout(SILENCE);
         let serving = async {
             let Some(tls) = self.tls else { return server.serve(routes.into_make_service()).await };
             let server =

@@ -105,7 +105,7 @@ mod tests {
     fn every_command_has_examples_and_they_parse() {
         let mut commands = vec![Lockstep::command()];
         while let Some(command) = commands.pop() {
-            let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+            let help = command.get_after_help().map_or_default(ToString::to_string);
             let is_of_it = |example: Vec<&str>| example.contains(&command.get_name());
             assert!(examples(&help).any(is_of_it), "{} has no example", command.get_name());
             for example in examples(&help) {

@@ -142,10 +142,7 @@ impl Site {
     }
 
     /// Does `work` in each term in which this replica leads, and stops it when the term ends.
-    pub async fn while_leading<F: Future<Output = ()>>(
-        &self,
-        work: impl Fn() -> F,
-    ) -> std::convert::Infallible {
+    pub async fn while_leading<F: Future<Output = ()>>(&self, work: impl Fn() -> F) -> ! {
         let mut lease = self.lease.subscribe();
         loop {
             _ = lease.wait_for(Option::is_some).await;

@@ -4,7 +4,7 @@
 //! certificate is signed by a key of its own, which every one of those authorities vouches for. So
 //! one listener serves all clusters, and none of them holds a key that another would trust.
 
-use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use axum_server::tls_rustls::RustlsConfig;
@@ -58,7 +58,7 @@ impl Keyring {
     }
 
     /// Issues a new certificate every day.
-    pub async fn renew(&self) -> Result<Infallible> {
+    pub async fn renew(&self) -> Result<!> {
         loop {
             sleep(RENEWAL).await;
             self.reissue().await?;
@@ -73,7 +73,7 @@ impl Keyring {
     }
 
     /// Serves under the authority of the site's cluster, whenever that is made or replaced.
-    pub async fn follow(&self, site: &Arc<Site>) -> Infallible {
+    pub async fn follow(&self, site: &Arc<Site>) -> ! {
         let mut logged = None;
         loop {
             match self.adopt(site).await {

@@ -113,9 +113,7 @@ fn plan_status(state: &State, plan: &Plan) -> v1::PlanStatus {
                 daemon_set: set.to_string(),
                 rule: rule.name.clone(),
                 revision: revision.map_or("", Revision::name).into(),
-                images: revision
-                    .map(|revision| revision.template.images.clone())
-                    .unwrap_or_default(),
+                images: revision.map_or_default(|revision| revision.template.images.clone()),
                 nodes,
             });
         }

@@ -36,7 +36,7 @@ impl RolloutService for Api {
                 freshness?;
             }
             let plan = state.stored.plans.get(request.name.as_str());
-            let changes = plan.map(|plan| changes(state, plan, caller.role)).unwrap_or_default();
+            let changes = plan.map_or_default(|plan| changes(state, plan, caller.role));
             Ok(v1::Rollout { changes, ..shown(&request.name, state, status)? })
         })?;
         Ok(Response::new(v1::GetRolloutResponse { rollout: Some(rollout) }))
@@ -241,7 +241,7 @@ fn diff(from: Option<&Revision>, to: &Revision, role: Role) -> String {
             let template = lockstep_core::template::comparable(revision.template.json.clone());
             serde_saphyr::to_string(&redacted(&template, role)).unwrap_or_default()
         };
-        let (old, new) = (from.map(yaml).unwrap_or_default(), yaml(to));
+        let (old, new) = (from.map_or_default(yaml), yaml(to));
         let diff = similar::TextDiff::from_lines(&old, &new);
         let names = (from.map_or("nothing", Revision::name), to.name());
         diff.unified_diff().header(names.0, names.1).to_string()

@@ -131,7 +131,7 @@ impl Columns {
     ) -> Vec<String> {
         const GAP: u16 = 3;
         let mut table = comfy_table::Table::new();
-        table.load_preset(comfy_table::presets::NOTHING);
+        table.load_style(comfy_table::presets::NOTHING);
         if !header.is_empty() && self.widths.is_empty() {
             table.set_header(header);
         }

@@ -182,7 +182,7 @@ impl Cluster {
         // Writes that keep failing must not fill etcd.
         for part in &old_parts {
             let name = part.name.as_deref().unwrap_or_default();
-            let made = part.creation_timestamp.as_ref().map(|time| time.0).unwrap_or_default();
+            let made = part.creation_timestamp.as_ref().map_or_default(|time| time.0);
             if !old_rest.contains(&name) && made + LONGEST_WRITE < Timestamp::now() {
                 self.delete_secret(name).await?;
             }

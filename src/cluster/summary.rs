@@ -70,7 +70,7 @@ pub fn node(node: k8s::Node) -> Node {
             os_image: info.os_image,
         },
         machine_id: info.machine_id.parse().ok(),
-        created_at: node.metadata.creation_timestamp.map(|time| time.0).unwrap_or_default(),
+        created_at: node.metadata.creation_timestamp.map_or_default(|time| time.0),
         boot_id: info.boot_id,
         ready: ready.iter().any(|ready| ready.status == "True"),
         // Most kubelets say so only here.
@@ -136,9 +136,7 @@ pub fn pod(pod: &k8s::Pod) -> Pod {
     let pulls = pod.annotations().get(PULL_ANNOTATION).filter(|_| controller(metadata).is_none());
     let note = patch_note(pod);
     Pod {
-        daemon_set: daemon_set_of(pod)
-            .map(|name| DaemonSetRef::new(namespace, name))
-            .unwrap_or_default(),
+        daemon_set: daemon_set_of(pod).map_or_default(|name| DaemonSetRef::new(namespace, name)),
         node: node.unwrap_or_default(),
         name: or_empty(&metadata.name),
         uid: or_empty(&metadata.uid),
@@ -219,7 +217,7 @@ fn health(pod: &k8s::Pod, bound: bool, note: &PatchNote) -> Health {
     } else if let Some(ready) = condition("Ready").filter(|ready| ready.status == "True")
         && note.replaced.iter().all(has_restarted)
     {
-        Health::Ready(ready.last_transition_time.as_ref().map(|time| time.0).unwrap_or_default())
+        Health::Ready(ready.last_transition_time.as_ref().map_or_default(|time| time.0))
     } else {
         failure(pod).map_or(Health::Starting, |cause| Health::Failing(cause.into()))
     }

@@ -1,6 +1,6 @@
 //! Server-sent events that tell a page when to fetch itself again. They carry no data.
 
-use std::{convert::Infallible, future::ready, time::Duration};
+use std::{future::ready, time::Duration};
 
 use axum::response::{
     IntoResponse, Sse,
@@ -25,7 +25,7 @@ pub(super) async fn changes(visit: Visit) -> Result<impl IntoResponse, Problem> 
     }
     // The end of any watch ends all, so that the page never takes a part for the whole.
     let events = stream::select_all(watches).take_while(|goes_on| ready(*goes_on));
-    let events = events.map(|_| Ok::<_, Infallible>(Event::default().data("changed")));
+    let events = events.map(|_| Ok::<_, !>(Event::default().data("changed")));
     let ticks = KeepAlive::new().interval(TICK).event(Event::default().data("tick"));
     // Without this header, nginx would hold the events back.
     Ok(([("x-accel-buffering", "no")], Sse::new(events).keep_alive(ticks)))

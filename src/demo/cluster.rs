@@ -5,7 +5,6 @@
 use std::{
     cell::{Cell, RefCell},
     collections::BTreeSet,
-    convert::Infallible,
     pin::pin,
     time::Duration,
 };
@@ -105,7 +104,7 @@ impl Cluster {
     pub async fn kubelet_version(&self, node: &str) -> Result<String> {
         let node = Api::<Node>::all(self.0.clone()).get(node).await?;
         let info = node.status.and_then(|status| status.node_info);
-        Ok(info.map(|info| info.kubelet_version).unwrap_or_default())
+        Ok(info.map_or_default(|info| info.kubelet_version))
     }
 
     /// From now on, the future notes each node that gets an agent pod with `image`.
@@ -113,7 +112,7 @@ impl Cluster {
         &self,
         image: &str,
         nodes: &RefCell<BTreeSet<String>>,
-    ) -> Result<impl Future<Output = Result<Infallible>>> {
+    ) -> Result<impl Future<Output = Result<!>>> {
         let pods = Api::<Pod>::namespaced(self.0.clone(), NAMESPACE);
         let mut events = Box::pin(watcher(pods, watcher::Config::default()));
         while !matches!(events.try_next().await?, Some(watcher::Event::InitDone) | None) {}
@@ -128,7 +127,7 @@ impl Cluster {
     }
 
     /// Keeps count of the cordoned nodes, until it is dropped.
-    pub async fn count_cordons(&self, cordons: &Cordons) -> Result<Infallible> {
+    pub async fn count_cordons(&self, cordons: &Cordons) -> Result<!> {
         let nodes = watcher(Api::<Node>::all(self.0.clone()), watcher::Config::default());
         let mut nodes = pin!(nodes.applied_objects());
         let mut cordoned = BTreeSet::new();

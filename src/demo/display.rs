@@ -1,6 +1,6 @@
 //! The demo's narration, and on a terminal a live map of the nodes under it.
 
-use std::{collections::BTreeMap, convert::Infallible, time::Duration};
+use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::Result;
 use console::{StyledObject, style};
@@ -102,7 +102,7 @@ impl Display {
     }
 
     /// Keeps the map up to date, until it is dropped.
-    pub async fn follow(&self, session: &Session) -> Result<Infallible> {
+    pub async fn follow(&self, session: &Session) -> Result<!> {
         if self.map.is_hidden() {
             return std::future::pending().await;
         }

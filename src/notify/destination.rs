@@ -91,7 +91,7 @@ impl Destination {
         let response = request.send().await.map_err(|error| {
             let error = error.without_url();
             let causes = iter::successors(Some(&error as &dyn Error), |&error| error.source());
-            let cause = causes.last().map(ToString::to_string).unwrap_or_default();
+            let cause = causes.last().map_or_default(ToString::to_string);
             Refusal { cause, blames_message: false, retry_after: None }
         })?;
         let status = response.status();

@@ -85,7 +85,7 @@ fn judge(answer: &Value, min: Option<f64>, max: Option<f64>) -> Result<Verdict> 
             below.or(max.filter(|max| value > *max).map(|max| format!("above {max}")))
         {
             let series = labels.as_object().filter(|labels| !labels.is_empty());
-            let series = series.map(|_| format!(" for {labels}")).unwrap_or_default();
+            let series = series.map_or_default(|_| format!(" for {labels}"));
             return Ok(Verdict::Failed(one_line(&format!("{value} is {breach}{series}"))));
         }
         unknown = unknown.or(value.is_nan().then_some("the query's result is not a number"));

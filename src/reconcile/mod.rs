@@ -9,7 +9,7 @@ mod lead;
 mod perform;
 mod replica;
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use lockstep_core::position::Mismatch;
 use replica::Replica;
@@ -39,11 +39,7 @@ enum Setback {
 type Result<T> = std::result::Result<T, Setback>;
 
 /// Takes part in reconciling a cluster, without end.
-pub async fn run(
-    site: Arc<Site>,
-    inbox: UnboundedReceiver<Message>,
-    database: Database,
-) -> Infallible {
+pub async fn run(site: Arc<Site>, inbox: UnboundedReceiver<Message>, database: Database) -> ! {
     let mut replica = Replica::new(site.clone(), inbox, database);
     // In a task of its own, so that a long pass does not make the API server drop the watches.
     let watches = async move { site.cluster.watch(|event| site.report(event)).await };

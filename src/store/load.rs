@@ -221,10 +221,10 @@ fn add_places(stored: &mut Stored, rows: Vec<FollowRow>) {
 
 fn keep_places(stored: &mut Stored, known: &Stored) {
     for (name, plan) in &mut stored.plans {
-        plan.follows = known.plans.get(name).map(|it| it.follows.clone()).unwrap_or_default();
+        plan.follows = known.plans.get(name).map_or_default(|it| it.follows.clone());
     }
     for (name, upgrade) in &mut stored.upgrades {
-        upgrade.places = known.upgrades.get(name).map(|it| it.places.clone()).unwrap_or_default();
+        upgrade.places = known.upgrades.get(name).map_or_default(|it| it.places.clone());
     }
 }
 

@@ -49,7 +49,7 @@ pub fn duration(duration: Duration) -> String {
 
 /// The same for a message's duration. Empty if there is none.
 pub fn span(span: Option<prost_types::Duration>) -> String {
-    span.and_then(|span| span.try_into().ok()).map(duration).unwrap_or_default()
+    span.and_then(|span| span.try_into().ok()).map_or_default(duration)
 }
 
 /// A message's time, if it has a valid one.
@@ -64,7 +64,7 @@ fn since(time: Timestamp) -> SignedDuration {
 /// How long ago a time was. Empty if there is none.
 pub fn age(time: Option<prost_types::Timestamp>) -> String {
     let age = |time| duration(since(time).try_into().unwrap_or_default());
-    timestamp(time).map(age).unwrap_or_default()
+    timestamp(time).map_or_default(age)
 }
 
 /// How long it is until a time. Empty if there is none.
@@ -72,12 +72,12 @@ pub fn time_left(time: Option<prost_types::Timestamp>) -> String {
     // Rounded, so that a fresh lease of an hour doesn't read 59m59s.
     let half = SignedDuration::from_millis(500);
     let left = |time| duration((half - since(time)).try_into().unwrap_or_default());
-    timestamp(time).map(left).unwrap_or_default()
+    timestamp(time).map_or_default(left)
 }
 
 /// A time in UTC, to the second. Empty if there is none.
 pub fn time(time: Option<prost_types::Timestamp>) -> String {
-    timestamp(time).map(|time| format!("{time:.0}")).unwrap_or_default()
+    timestamp(time).map_or_default(|time| format!("{time:.0}"))
 }
 
 /// A time, and how far it is from now. Empty if there is none.

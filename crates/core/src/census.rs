@@ -62,7 +62,7 @@ pub(crate) struct Resting {
 
 impl Resting {
     fn count(&mut self, calm: &Calm, by: i32) {
-        let done = Some(&mut self.done).filter(|_| calm.has_daemons);
+        let done = calm.has_daemons.then_some(&mut self.done);
         let entered = calm.place.phase.map(|phase| self.entered.entry(phase).or_default());
         done.into_iter().chain(entered).for_each(|n| *n = n.saturating_add_signed(by));
     }

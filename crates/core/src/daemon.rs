@@ -79,7 +79,7 @@ impl State {
             node,
             planned: plan.planned(name, &node.name, &node.facts, version),
             pods,
-            hand_over: plan.newest.spec.rules(name).map(|it| it.hand_over).unwrap_or_default(),
+            hand_over: plan.newest.spec.rules(name).map_or_default(|it| it.hand_over),
             stopped_by: self.stopped_by(plan, name, &node.name),
             fit,
         })

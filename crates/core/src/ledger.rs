@@ -54,8 +54,7 @@ impl Ledger {
         let (mut ledger, budgets) = (state.census.ledger.clone(), &state.stored.budgets);
         for claim in state.stored.claims.values().filter(|claim| !ended.contains(&claim.id)) {
             let Some(grant) = claim.grant() else { continue };
-            let present =
-                state.nodes.get(&claim.node).map(|n| budgets.seats(n)).unwrap_or_default();
+            let present = state.nodes.get(&claim.node).map_or_default(|n| budgets.seats(n));
             // The work may delete the node, or change the facts that a budget selects it by.
             let is_left = |seat: &&Seat| present.iter().all(|now| now.budget != seat.budget);
             ledger.charge(&claim.node, grant.seats.iter().filter(is_left).chain(&present));

@@ -39,7 +39,7 @@ impl Draft<'_> {
         let rule = format!("hotfix/{}", hotfix.name);
         let rules =
             state.plan_of(&hotfix.daemon_set).and_then(|p| p.newest.spec.rules(&hotfix.daemon_set));
-        let strategy = rules.map(|rules| rules.hand_over.strategy).unwrap_or_default();
+        let strategy = rules.map_or_default(|rules| rules.hand_over.strategy);
         // It comes before the documents of the same file, whose changes are noted already.
         self.response.changes.retain(|change| {
             let is_selected = |node: &Node| hotfix.selector.matches(&node.facts);

@@ -89,7 +89,7 @@ pub fn check_origin(request: &Parts) -> Result<(), Status> {
             origin.is_some_and(|(_, from)| Some(from) == host.or(header_of(request, "host")))
         }
     };
-    is_ours.then_some(()).ok_or_else(|| {
+    is_ours.ok_or_else(|| {
         Status::permission_denied("this form was not sent from one of Lockstep's own pages")
     })
 }

@@ -171,7 +171,7 @@ impl Provider {
     async fn endpoint(&self, name: &str) -> Result<Url> {
         let is_known = || !self.published.get().discovery.is_null();
         if self.published.is_older_than(KEYS_LAST) || !is_known() {
-            self.read().await.or_else(|error| is_known().then_some(()).ok_or(error))?;
+            self.read().await.or_else(|error| is_known().ok_or(error))?;
         }
         endpoint(&self.published.get().discovery, name).map_err(|e| unusable(&format!("{e:#}")))
     }

@@ -202,8 +202,7 @@ async fn store(call: &Mutation, claim: &Claim, is_picked: bool) -> Result<String
         tx.pick(upgrade, &claim.node).await?;
     }
     tx.insert_claim(claim, call.request_id()).await?;
-    let purpose =
-        Some(format!(", to {}", claim.target)).filter(|_| claim.target != Target::default());
+    let purpose = (claim.target != Target::default()).then(|| format!(", to {}", claim.target));
     let message =
         format!("by {}, for {:#}{}", claim.holder, claim.ttl, purpose.unwrap_or_default());
     tx.audit(Audit::claim("ClaimRequested", claim.id, message).on(&claim.node));

@@ -43,7 +43,7 @@ fn lost(claim: &Claim) -> Error {
         _ => ("CLAIM_RELEASED", "was released"),
     };
     let causes = Some(sentence(&claim.progress.causes)).filter(|causes| !causes.is_empty());
-    let causes = causes.map(|causes| format!(" ({causes})")).unwrap_or_default();
+    let causes = causes.map_or_default(|causes| format!(" ({causes})"));
     let (id, node) = (claim.id, &claim.node);
     let message =
         format!("claim {id} {what}{causes}; claim {node} again before any more work on it");

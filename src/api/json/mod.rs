@@ -6,7 +6,7 @@
 mod codec;
 mod query;
 
-use std::{collections::BTreeMap, convert::Infallible, sync::LazyLock};
+use std::{collections::BTreeMap, sync::LazyLock};
 
 use axum::{
     Extension, Json, Router,
@@ -104,7 +104,7 @@ async fn call(
     let replies = grpc.server_streaming(request, path, Dynamic(rpc.output())).await?.into_inner();
     let lines = replies.map(|reply| {
         let ending = |status| format!("{}\n", json!({"error": error(&status)}));
-        Ok::<_, Infallible>(reply.and_then(|reply| line(&reply)).unwrap_or_else(ending))
+        Ok::<_, !>(reply.and_then(|reply| line(&reply)).unwrap_or_else(ending))
     });
     Ok(([(header::CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(lines)).into_response())
 }

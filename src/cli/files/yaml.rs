@@ -72,15 +72,10 @@ pub(super) fn parse(source: &str) -> Result<Vec<Node>, Problem> {
 /// The limit that a file is over. The library tells only how far it had counted.
 fn excess(error: &Error) -> Option<String> {
     let too_much = |what| format!("with its aliases written out, it has over {what}; split it up");
-    match error {
-        Error::AliasError { error, .. } => excess(error),
-        Error::Budget { breach: BudgetBreach::Depth { .. }, .. } => {
-            Some(format!("it is nested more than {MAX_DEPTH} deep"))
-        }
-        Error::Budget { breach: BudgetBreach::Nodes { .. }, .. } => {
-            Some(too_much(format!("{MAX_VALUES} keys and values")))
-        }
-        Error::Budget { breach: BudgetBreach::ScalarBytes { .. }, .. } => {
+    match error.budget_breach()? {
+        BudgetBreach::Depth { .. } => Some(format!("it is nested more than {MAX_DEPTH} deep")),
+        BudgetBreach::Nodes { .. } => Some(too_much(format!("{MAX_VALUES} keys and values"))),
+        BudgetBreach::ScalarBytes { .. } => {
             Some(too_much(format!("{} MiB of text", MAX_REQUEST_BYTES >> 20)))
         }
         _ => None,

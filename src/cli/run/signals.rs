@@ -1,10 +1,7 @@
 //! What signals mean to `run`. Its commands have process groups of their own, so the terminal's
 //! keys reach only us, and we must not end while one of them runs.
 
-use std::{
-    convert::Infallible,
-    io::{self, IsTerminal},
-};
+use std::io::{self, IsTerminal};
 
 use nix::sys::signal::Signal::SIGTSTP;
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -46,7 +43,7 @@ impl Signals {
     }
 
     /// Pulls the brakes as signals come.
-    pub async fn pull(mut self, brakes: &Brakes, screen: &Screen) -> Infallible {
+    pub async fn pull(mut self, brakes: &Brakes, screen: &Screen) -> ! {
         // Under nohup it is not, and a hangup then means nothing.
         let is_watched = io::stderr().is_terminal();
         let mut was_interrupted = false;

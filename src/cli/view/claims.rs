@@ -40,7 +40,7 @@ impl View for v1::Claim {
                 if self.priority == 0 { "".into() } else { self.priority.to_string() },
             )
             .field("State", words::name(self.state()))
-            .field("Cause", self.cause.as_ref().map(words::reason).unwrap_or_default())
+            .field("Cause", self.cause.as_ref().map_or_default(words::reason))
             .field("Target", target::describe(self.target.as_ref()))
             .field("TTL", words::span(self.ttl))
             .field("Created", words::moment(self.create_time))

@@ -82,7 +82,7 @@ fn full_name(daemon_set: &v1::PlanDaemonSet) -> String {
 fn plan_row(plan: &v1::Plan) -> Vec<String> {
     vec![
         plan.name.clone(),
-        plan.status.as_ref().map(|status| status.version.to_string()).unwrap_or_default(),
+        plan.status.as_ref().map_or_default(|status| status.version.to_string()),
         plan.daemon_sets.iter().map(|set| set.rules.len()).sum::<usize>().to_string(),
         phase_names(plan.rollout.as_ref()),
         plan.daemon_sets.iter().map(full_name).collect::<Vec<_>>().join(","),
@@ -238,7 +238,7 @@ fn budget_page(budget: &v1::Budget) -> Page {
         .field("Disrupted", format!("{} of {} allowed", status.disrupted, status.disrupted_limit))
         .field("Down", format!("{} of {} allowed", status.down, status.down_limit))
         .field("Topology key", topology.key)
-        .field("Max domains", topology.max_domains.map(|n| n.to_string()).unwrap_or_default())
+        .field("Max domains", topology.max_domains.map_or_default(|n| n.to_string()))
         .field("Max per domain", topology.max_per_domain)
         .field("Next window", words::moment(status.open_time))
         .field("Drain timeout", drain.timeout)

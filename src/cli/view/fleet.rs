@@ -59,7 +59,7 @@ impl View for v1::Node {
             self.kubelet_version.clone(),
             format!("{good}/{}", self.daemons.len()),
             short_images(images, ","),
-            claim.map(words::name).unwrap_or_default(),
+            claim.map_or_default(words::name),
             words::codes(self.reasons.iter().chain(self.claims.iter().flat_map(|c| &c.reasons))),
         ]
     }
@@ -77,7 +77,7 @@ impl View for v1::Node {
             ]
         });
         let header = ["DAEMONSET", "PLAN", "RULE", "PLANNED", "RUNNING", "POD", "READY"];
-        let claim_header = self.claims.first().map(View::header).unwrap_or_default();
+        let claim_header = self.claims.first().map_or_default(View::header);
         Ok(Page::default()
             .field("Node", &self.name)
             .field("State", words::name(self.state()))

@@ -19,7 +19,7 @@ pub(super) fn with_policy(page: Page, policy: Option<&v1::RolloutPolicy>) -> Pag
         .field("Progress deadline", policy.progress_deadline)
         .field("On failure", policy.on_failure)
         .field("Tolerated failures", policy.tolerated_failures)
-        .field("After the cluster", policy.after.map(|after| after.cluster).unwrap_or_default())
+        .field("After the cluster", policy.after.map_or_default(|after| after.cluster))
         .field("Also defers on", signs.collect::<Vec<_>>().join(", "))
         .table("Phases", &header, policy.phases.iter().map(phase_row))
         .table("Checks", &["PHASE", "CHECK", "PASSES WHEN"], checks)

@@ -63,9 +63,9 @@ fn daemon(daemon: &Daemon<'_>) -> v1::Daemon {
             _ => String::new(),
         },
         planned_revision: daemon.planned_revision().map_or("", |planned| planned.name()).into(),
-        pod: pod.map(|pod| pod.name.to_string()).unwrap_or_default(),
+        pod: pod.map_or_default(|pod| pod.name.to_string()),
         running_revision: running.into(),
-        running_images: revision.map(|r| r.template.images.clone()).unwrap_or_default(),
+        running_images: revision.map_or_default(|r| r.template.images.clone()),
         ready: pod.is_some_and(|pod| pod.is_ready()),
     }
 }

@@ -52,7 +52,7 @@ pub fn reasons<'a>(reasons: impl IntoIterator<Item = &'a Reason>) -> Vec<v1::Rea
 
 /// A claim's target.
 pub fn target(target: &Target) -> v1::Target {
-    let version = |v: &Option<Version>| v.as_ref().map(ToString::to_string).unwrap_or_default();
+    let version = |v: &Option<Version>| v.as_ref().map_or_default(ToString::to_string);
     v1::Target {
         kubelet_version: version(&target.kubelet_version),
         kernel_version: version(&target.kernel_version),

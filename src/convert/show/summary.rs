@@ -150,7 +150,7 @@ impl<'a> Tally<'a> {
         let key = (revision.map_or(u32::MAX, |revision| revision.serial), name);
         let row = self.revisions.entry(key).or_insert_with(|| v1::RevisionCount {
             revision: name.into(),
-            images: revision.map(|r| r.template.images.clone()).unwrap_or_default(),
+            images: revision.map_or_default(|r| r.template.images.clone()),
             ..Default::default()
         });
         (key, row)

@@ -116,7 +116,7 @@ impl From<core::Pod> for Pod {
         Self {
             uid: pod.uid().unwrap_or_default(),
             name: pod.name_any(),
-            daemon_set: owner.map(|o| format!("{namespace}/{}", o.name)).unwrap_or_default(),
+            daemon_set: owner.map_or_default(|o| format!("{namespace}/{}", o.name)),
             namespace,
             node: spec.node_name.clone().or_else(|| intended_node(&spec)).unwrap_or_default(),
             marks: images.chain(volumes).collect(),

@@ -111,7 +111,7 @@ type View = watch::Receiver<Settings>;
 
 async fn serve(listener: TcpListener, view: View) {
     let mut connections = JoinSet::new();
-    for turn in 0.. {
+    for turn in 0..=usize::MAX {
         let (client, _) = listener.accept().await.unwrap();
         while connections.try_join_next().is_some() {}
         let settings = view.borrow();

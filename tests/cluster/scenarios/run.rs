@@ -1,9 +1,12 @@
 //! `lockstep run`, with real processes, and the lease guard under it.
 
-use std::fs::{self, File};
 use std::future::pending;
 use std::process::Stdio;
 use std::time::Duration;
+use std::{
+    assert_matches,
+    fs::{self, File},
+};
 
 use lockstep_proto::v1::{Claim, ReleaseClaimRequest, ReleaseMode};
 use lockstep_proto::{Ending, Lease};
@@ -221,12 +224,12 @@ fn the_guard_warns_its_owner_while_there_is_time_to_stop() {
             .await
             .unwrap();
         let ending = lease.guard(margin, pending::<()>()).await.unwrap_err();
-        assert!(matches!(&ending, Ending::Lost(claim) if cause(claim) == "WorkFailed"), "{ending}");
+        assert_matches!(&ending, Ending::Lost(claim) if cause(claim) == "WorkFailed");
 
         let lease = Lease::acquire(&client, lasting(margin * 2, on("n1"))).await.unwrap();
         s.lockstep.kill().await;
         let ending = lease.ending(margin).await;
-        assert!(matches!(ending, Ending::Unrenewed { .. }), "{ending}");
+        assert_matches!(ending, Ending::Unrenewed { .. });
         assert!(lease.time_left() > Duration::ZERO && lease.time_left() <= margin);
     });
 }

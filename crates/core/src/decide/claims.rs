@@ -60,7 +60,7 @@ impl<'a> Pass<'a> {
                 self.move_to(claim, Stage::Settling, vec![Reason::Expired]);
             }
             (Stage::Held, None) => {
-                let stopping = node.map(|node| self.stop_daemons(node)).unwrap_or_default();
+                let stopping = node.map_or_default(|node| self.stop_daemons(node));
                 return [stopping, self.keep_marked(claim, node, false)].concat();
             }
             (Stage::Settling, _) => {
@@ -175,7 +175,7 @@ impl<'a> Pass<'a> {
     fn keep_marked(&mut self, claim: &Claim, node: Option<&Node>, draining: bool) -> Vec<Reason> {
         let urgent = claim.progress.stage != Stage::Draining;
         let marks = Marks { cordon: Cordon::For(claim.id), shielded: true, draining, urgent };
-        node.map(|node| self.mark(node, marks, Reason::Cordoning)).unwrap_or_default()
+        node.map_or_default(|node| self.mark(node, marks, Reason::Cordoning))
     }
 
     /// Brings a node nearer to `marks`. Until it has them, the claim waits for `reason`.

@@ -1,6 +1,6 @@
 //! Scenarios that need a clock which can be moved. The oracle watches these too.
 
-use std::collections::BTreeSet;
+use std::{assert_matches, collections::BTreeSet};
 
 use jiff::SignedDuration;
 use lockstep_core::{
@@ -288,7 +288,7 @@ fn rollouts_and_claims_start_when_their_windows_open() {
         sim.step(wake.unwrap().duration_since(sim.now));
     };
 
-    assert!(matches!(sim.status().claims[&claim][..], [Reason::OutsideWindow { .. }]));
+    assert_matches!(&sim.status().claims[&claim][..], [Reason::OutsideWindow { .. }]);
     sleep(&mut sim, 20);
     assert_eq!(sim.stage(claim), Some(Stage::Draining));
     sim.until(|sim| sim.stage(claim) == Some(Stage::Held));
@@ -351,7 +351,7 @@ fn a_reboot_during_the_drain_is_not_the_one_that_the_holder_declared() {
     sim.until(|sim| sim.stage(claim) == Some(Stage::Held));
     sim.release(claim, Release::Completed, None);
     (0..10).for_each(|_| sim.step(seconds(10)));
-    assert!(matches!(sim.status().claims[&claim][..], [Reason::TargetNotReached { .. }]));
+    assert_matches!(&sim.status().claims[&claim][..], [Reason::TargetNotReached { .. }]);
     sim.cluster.machine("n0").boots += 1;
     sim.until(|sim| sim.stage(claim).is_none());
 }

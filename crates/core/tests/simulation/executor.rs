@@ -138,7 +138,7 @@ impl Sim {
             }
             Action::WatchWorkloads { claim, node } => {
                 let machine = self.cluster.machines.get(&node);
-                let pods = machine.map(|machine| machine.workloads.clone()).unwrap_or_default();
+                let pods = machine.map_or_default(|machine| machine.workloads.clone());
                 if task.workloads.replace(pods.clone()).as_ref() != Some(&pods) {
                     self.report(Event::Workloads { claim, pods });
                 }

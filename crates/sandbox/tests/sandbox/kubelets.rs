@@ -1,6 +1,9 @@
 //! The simulated kubelets, against the real controllers.
 
-use std::time::{Duration, Instant};
+use std::{
+    assert_matches,
+    time::{Duration, Instant},
+};
 
 use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::coordination::v1::Lease;
@@ -98,7 +101,7 @@ async fn nodes_upgrade_die_and_reboot() {
     let added = json!(cluster.nodes.get("n1").await.unwrap());
     assert!(is_ready(&added));
     assert_eq!(added["spec"]["taints"], Value::Null);
-    assert!(matches!(kubelets.kill("n3").await, Err(Error::UnknownNode(_))));
+    assert_matches!(kubelets.kill("n3").await, Err(Error::UnknownNode(_)));
 
     let leases = Api::<Lease>::namespaced(cluster.plane.client(), "kube-node-lease");
     let lease = json!(leases.get("n1").await.unwrap());

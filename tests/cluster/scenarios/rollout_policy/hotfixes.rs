@@ -1,5 +1,7 @@
 //! A rule that comes before those of every plan version.
 
+use std::assert_matches;
+
 use sqlx::{Connection, PgConnection};
 
 use super::prelude::*;
@@ -54,7 +56,7 @@ fn a_hotfix_skips_phases_keeps_to_the_budget_and_leaves_a_paused_rollout_paused(
         let notices =
             sqlx::query_scalar("SELECT message FROM outbox WHERE action = 'HotfixFailed'");
         let notices: Vec<String> = notices.fetch_all(&mut sql).await.unwrap();
-        assert!(matches!(&notices[..], [only] if only.contains("e1")), "{notices:?}");
+        assert_matches!(&notices[..], [only] if only.contains("e1"));
         s.lockstep.cli("delete hotfix overflow").await.ok();
         s.reach(Planned::all(V1)).await;
 

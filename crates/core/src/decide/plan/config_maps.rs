@@ -18,7 +18,7 @@ impl<'a> Run<'_, 'a> {
         let same_spec =
             self.plan.earlier.values().rev().take_while(|v| v.spec == self.plan.newest.spec);
         let mut courses = same_spec.filter_map(|version| version.rollout.course.as_ref());
-        courses.next().map(|course| course.config_maps.clone()).unwrap_or_default()
+        courses.next().map_or_default(|course| course.config_maps.clone())
     }
 
     /// The revisions in use, each with whether it is pinned. A template that is in use only as

@@ -226,7 +226,7 @@ impl<'a> Run<'_, 'a> {
 
 /// The versions that gave the node its pods: of `daemons`, and of those that its slot is for.
 fn came_from(member: &Member<'_>, daemons: &[Daemon<'_>]) -> BTreeMap<DaemonSetRef, u32> {
-    let mut versions = member.slot.map(|slot| slot.came_from.clone()).unwrap_or_default();
+    let mut versions = member.slot.map_or_default(|slot| slot.came_from.clone());
     for daemon in daemons.iter().filter(|daemon| daemon.pods.iter().any(Pod::is_live)) {
         let mut candidates = versions.remove(&daemon.set.name).into_iter().chain([member.followed]);
         let found = candidates.find(|&version| daemon.runs_as_in(version));
