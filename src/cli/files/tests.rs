@@ -42,6 +42,11 @@ fn unquoted_scalars_keep_their_spelling() {
     let plan = as_json(&PLAN.replace('"', ""));
     assert_eq!(plan["daemonSets"][0]["rules"][0], rule);
     assert_eq!(plan["rollout"]["maxUnavailable"], "3");
+
+    for wide in ["123456789012345678901", "-123456789012345678901", "0x1234567890abcdef01"] {
+        let plan = as_json(&PLAN.replace('"', "").replace("010", wide));
+        assert_eq!(plan["daemonSets"][0]["rules"][0]["nodeSelector"]["matchLabels"]["rack"], wide);
+    }
 }
 
 #[test]

@@ -145,6 +145,14 @@ impl<'de> Visitor<'de> for YamlVisitor {
         Ok(Yaml::Typed(value.into()))
     }
 
+    fn visit_i128<E>(self, value: i128) -> Result<Yaml, E> {
+        Ok(Yaml::Typed((value as f64).into()))
+    }
+
+    fn visit_u128<E>(self, value: u128) -> Result<Yaml, E> {
+        Ok(Yaml::Typed((value as f64).into()))
+    }
+
     /// A float that is not finite becomes `Value::Null`.
     fn visit_f64<E>(self, value: f64) -> Result<Yaml, E> {
         Ok(Yaml::Typed(value.into()))

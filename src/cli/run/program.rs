@@ -39,6 +39,9 @@ impl Program {
 
     /// The command for the node of `claim`.
     pub fn command(&self, claim: &v1::Claim) -> Command {
+        // Our allocator turns huge pages off, and the command would inherit that.
+        #[cfg(target_os = "linux")]
+        let _ = nix::sys::prctl::set_thp_disable(false);
         let fill = |word: &String| word.replace(PLACEHOLDER, &claim.node);
         let mut command = Command::new(fill(&self.name));
         command.args(self.arguments.iter().map(fill));

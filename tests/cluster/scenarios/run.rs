@@ -131,6 +131,9 @@ fn a_command_runs_under_a_claim_with_its_arguments_untouched() {
         assert!(!run.dir.path().join("pwned").exists());
         assert!(!s.cluster.node("n1").await.cordoned);
 
+        let huge_pages = "! grep 'THP_enabled:.0' /proc/self/status";
+        Run::script(s, "n1", huge_pages).exits(0, &["n1: done"]).await;
+
         let failing = "echo $LOCKSTEP_NODE is broken >&2; echo $LOCKSTEP_CLAIM > $1.claim; exit 7";
         let mut run = Run::script(s, "n2", failing);
         let said = ["[n2] n2 is broken", "exit status: 7", "lockstep run n2 -- sh -c 'echo"];
