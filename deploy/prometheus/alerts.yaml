@@ -78,7 +78,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A claim in {{ $labels.cluster }} has been {{ $labels.state }} for too long
-          description: It keeps its slot of the budget. `lockstep get claims` says what it waits for.
+          description: >-
+            It keeps its slot of the budget.
+            `lockstep --cluster {{ $labels.cluster }} get claims` says what it waits for.
 
       - alert: LockstepRolloutFailed
         expr: max by (job, cluster, rollout) (lockstep_rollout_state{state="Failed"}) == 1
@@ -86,7 +88,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A failure has stopped {{ $labels.rollout }} in {{ $labels.cluster }}
-          description: "`lockstep describe rollout {{ $labels.rollout }}` says what failed."
+          description: "`lockstep --cluster {{ $labels.cluster }} describe rollout {{ $labels.rollout }}` says what failed."
 
       - alert: LockstepRolloutPaused
         expr: max by (job, cluster, rollout) (lockstep_rollout_state{state="Paused"}) == 1
@@ -94,7 +96,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.rollout }} in {{ $labels.cluster }} is still paused"
-          description: "`lockstep resume {{ $labels.rollout }}` lets it go on."
+          description: "`lockstep --cluster {{ $labels.cluster }} resume {{ $labels.rollout }}` lets it go on."
 
       - alert: LockstepApprovalWaiting
         expr: max by (job, cluster, rollout, phase) (lockstep_rollout_phase{state="NeedsApproval"})
@@ -102,7 +104,7 @@ groups:
         labels: {severity: info}
         annotations:
           summary: "{{ $labels.rollout }} in {{ $labels.cluster }} waits for approval"
-          description: "`lockstep approve {{ $labels.rollout }} --phase {{ $labels.phase }}` gives one."
+          description: "`lockstep --cluster {{ $labels.cluster }} approve {{ $labels.rollout }} --phase {{ $labels.phase }}` gives one."
 
       - alert: LockstepNodesUnplanned
         expr: max by (job, cluster) (lockstep_nodes{state="Unplanned"}) > 0
@@ -118,4 +120,4 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A daemon is gated on {{ $value }} of the nodes of {{ $labels.cluster }}
-          description: "`lockstep why NODE` says why."
+          description: "`lockstep --cluster {{ $labels.cluster }} why NODE` says why."

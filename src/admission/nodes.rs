@@ -9,6 +9,10 @@ use crate::site::Site;
 
 pub(super) fn admit(site: &Site, node: &DynamicObject) -> Verdict {
     let state = &site.read().state;
+    // Nothing would lift it, and PostgreSQL itself may be waiting for this node.
+    if state.is_suspended() {
+        return Verdict::default();
+    }
     let own = items(&node.data["spec"]["taints"]);
     let mut taints = own.to_vec();
     let asked =

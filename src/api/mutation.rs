@@ -119,7 +119,8 @@ impl Mutation {
         if self.site.wait(PATIENCE, |state, _| state.is_synced()).await {
             Ok(())
         } else {
-            Err(Error::unavailable(&[Reason::NotSynced]))
+            let lack = self.site.read().state.lack_of_sync();
+            Err(Error::unavailable(&[lack.unwrap_or(Reason::NotSynced)]))
         }
     }
 

@@ -190,8 +190,15 @@ fn shown(name: &str, state: &State, status: &Status) -> Result<v1::Rollout> {
     show::rollout(name, state, status).ok_or_else(|| unknown(name))
 }
 
+/// The rollout in the reply to a change. Its caller acts on the state, so one from before won't do.
 pub(super) fn present(site: &Site, name: &str) -> Result<Option<v1::Rollout>> {
-    site.look(|state, status| shown(name, state, status).map(Some))
+    site.look(|state, status| {
+        let mut rollout = shown(name, state, status)?;
+        if status.is_stale() {
+            rollout.set_state(v1::RolloutState::Progressing);
+        }
+        Ok(Some(rollout))
+    })
 }
 
 /// Whether the rollout will get no further by itself, with its DaemonSets at least as new as `live`.
@@ -214,6 +221,7 @@ fn is_at_rest(
     use RolloutState::{Failed, Finished, NeedsApproval, RolledBack};
     matches!(rollout.state, Finished | Failed | RolledBack | NeedsApproval)
         && rollout.version == history.newest.rollout.number
+        && !status.is_stale()
         // A template that is still being read may be about to supersede it.
         && !rollout.reasons.iter().any(|reason| reason.is_momentary())
         && live.iter().all(covers)

@@ -9,11 +9,11 @@ use kube::{
     api::DynamicObject,
     runtime::watcher::{self, watcher},
 };
-use lockstep_core::{Event, names::HASH_LABEL, state::Watched};
+use lockstep_core::{Event, names::HASH_LABEL, observed::Contact, state::Watched};
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
-use super::{Cluster, lean::LeanPod, summary};
+use super::{Cluster, Error, lean::LeanPod, summary};
 
 /// A watch is renewed this often, in seconds, which bounds the life of one on a dead connection.
 const RENEWAL: u32 = 30;
@@ -40,8 +40,11 @@ impl Cluster {
             loop {
                 tokio::time::sleep(PULSE).await;
                 let answer = tokio::time::timeout(PULSE_TIMEOUT, self.urgent.apiserver_version());
-                // An error is quick, and the watches get it too.
-                report(Event::Contact(answer.await.is_ok()));
+                report(Event::Contact(match answer.await {
+                    Ok(Ok(_)) => Contact::Answers,
+                    Ok(Err(error)) => Contact::Fails(Error::from(error).to_string()),
+                    Err(_) => Contact::Silent,
+                }));
             }
         };
         tokio::join!(

@@ -3,7 +3,7 @@
 use reqwest::Url;
 use serde_json::{Value, json};
 
-use crate::store::Notice;
+use crate::{store::Notice, words::shell_word};
 
 /// Slack refuses a text of over 3,000 characters, and an escape makes five of one.
 const SLACK_CHARACTERS: usize = 590;
@@ -42,8 +42,15 @@ impl<'a> Message<'a> {
         format!("Rollout {plan} in {} {what}", self.cluster)
     }
 
+    /// The event's message. Its command names the cluster, since the reader may have several.
+    fn text(&self) -> String {
+        let Notice { action, message, .. } = self.notice;
+        let named = format!("`lockstep --cluster {} ", shell_word(self.cluster));
+        message.replacen("`lockstep ", &named, usize::from(action == "ApprovalNeeded"))
+    }
+
     pub fn for_webhook(&self) -> Value {
-        let Notice { at, actor, action, plan, message, .. } = self.notice;
+        let Notice { at, actor, action, plan, .. } = self.notice;
         json!({
             "id": self.id(),
             "type": action,
@@ -53,7 +60,7 @@ impl<'a> Message<'a> {
                 "rollout": plan,
                 "actor": actor,
                 "title": self.title(),
-                "message": message,
+                "message": self.text(),
                 "url": self.link.as_ref().map(Url::as_str),
             },
         })
@@ -66,7 +73,7 @@ impl<'a> Message<'a> {
             section(json!({"type": "plain_text", "text": escaped(text), "emoji": false}))
         };
         let title = self.title();
-        let mut blocks = vec![plain(&title), plain(&self.notice.message)];
+        let mut blocks = vec![plain(&title), plain(&self.text())];
         blocks.extend(self.link.as_ref().map(|url| {
             let url = url.as_str().replace('&', "&amp;").replace('|', "%7C");
             let text = format!("<{url}|Open in Lockstep>");

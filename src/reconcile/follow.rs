@@ -80,9 +80,12 @@ impl Replica {
         }
 
         let mut status = following.status.clone().unwrap_or_else(|| site.status.borrow().clone());
-        let is_in_the_dark = following.status.is_none() || !site.read().state.is_synced();
-        if is_in_the_dark && !status.cluster.contains(&Reason::NotSynced) {
-            Arc::make_mut(&mut status).cluster.push(Reason::NotSynced);
+        let untold = following.status.is_none().then_some(Reason::NotSynced);
+        let lack = site.read().state.lack_of_sync().or(untold);
+        if let Some(lack) = lack.filter(|lack| !status.cluster.contains(lack)) {
+            let reasons = &mut Arc::make_mut(&mut status).cluster;
+            reasons.retain(|reason| !reason.is_lack_of_sync());
+            reasons.push(lack);
         }
         site.status.send_if_modified(|shown| {
             let before = std::mem::replace(shown, status);

@@ -142,6 +142,9 @@ impl<'a> Term<'a> {
             self.replica.due.decision = false;
             self.executor.pursue(decision.actions);
             self.wake = decision.wake.map(|time| self.replica.clock.instant(time));
+            if decision.status.is_stale() {
+                decision.status.carry_over(&self.replica.site.status.borrow());
+            }
             let copy_error = self.copier.error().map(|error| Reason::CopyFailing { error });
             decision.status.cluster.extend(copy_error);
             self.replica.site.status.send_replace(Arc::new(decision.status));

@@ -33,7 +33,8 @@ async fn settle(site: &Site) {
         let is_unreachable = |reason: &Reason| matches!(reason, Reason::ClusterUnreachable { .. });
         let status = site.status.borrow().clone();
         let is_baseless = site.read().basis == Basis::Baseless && obstacle(&status).is_some();
-        is_baseless || status.cluster.iter().any(is_unreachable)
+        // One that is still listing may miss an answer too, and is not given up on for that.
+        is_baseless || site.read().state.is_suspended() && status.cluster.iter().any(is_unreachable)
     };
     if site.until(FIRST_READ, || site.is_ready() || is_stuck()).await && site.is_ready() {
         site.wait(REGISTRATION, |_, status| status.is_guarded || obstacle(status).is_some()).await;

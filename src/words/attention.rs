@@ -2,8 +2,7 @@
 
 use lockstep_proto::v1::{self, NodeState, RolloutState};
 
-/// The codes that tell of a node or a check that failed.
-pub const FAILURES: [&str; 10] = [
+const FAILURES: [&str; 10] = [
     "PodFailing",
     "FailedCreate",
     "DeadlineExceeded",
@@ -42,6 +41,11 @@ const DEAD_ENDS: [(&str, &str, &str); 10] = [
     ("TargetUnplanned", "No rule would match the target of", ""),
     ("TooManyDown", "Too many nodes are down to claim", "Bring those back, or raise `maxDown`."),
 ];
+
+/// Whether it tells of a node or a check that failed.
+pub fn is_failure(reason: &v1::Reason) -> bool {
+    FAILURES.contains(&reason.code.as_str())
+}
 
 /// Nodes that wait for something that may never pass.
 pub struct DeadEnd<'a> {

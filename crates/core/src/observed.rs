@@ -237,3 +237,15 @@ pub struct Workload {
     /// It has been deleted or evicted.
     pub terminating: bool,
 }
+
+/// How the API server met the last of the questions that it is asked every few seconds.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Contact {
+    /// It answered.
+    #[default]
+    Answers,
+    /// With this error. If that lasts, the watches get it too.
+    Fails(String),
+    /// Not at all. A watch can be as silent for long before it counts as lost.
+    Silent,
+}

@@ -25,9 +25,18 @@ pub struct Taint {
 impl Taint {
     /// Whether it goes by itself: it mirrors a condition of the node, or is part of its start.
     pub fn is_transient(&self) -> bool {
-        let prefixes = ["node.kubernetes.io/", "node.cloudprovider.kubernetes.io/", STARTUP_PREFIX];
-        prefixes.iter().any(|prefix| self.key.starts_with(prefix))
+        let prefixes = ["node.kubernetes.io/", "node.cloudprovider.kubernetes.io/"];
+        prefixes.iter().any(|prefix| self.key.starts_with(prefix)) || is_startup_key(&self.key)
     }
+}
+
+/// Whether some tool is known to put this taint on a new node, and to lift it when it is done.
+pub(crate) fn is_startup_key(key: &str) -> bool {
+    key.starts_with(STARTUP_PREFIX)
+        || key.starts_with("ignore-taint.cluster-autoscaler.kubernetes.io/")
+        || ["node.cluster.x-k8s.io/uninitialized", "karpenter.sh/unregistered"].contains(&key)
+        // Cilium and several CSI drivers.
+        || key.ends_with("/agent-not-ready")
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

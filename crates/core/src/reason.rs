@@ -240,6 +240,11 @@ impl Reason {
         )
     }
 
+    /// Whether it says that the cluster may not be as it was last seen.
+    pub fn is_lack_of_sync(&self) -> bool {
+        matches!(self, Self::NotSynced | Self::ClusterUnreachable { .. })
+    }
+
     /// Whether it tells of a node or a check that failed.
     pub fn is_failure(&self) -> bool {
         matches!(

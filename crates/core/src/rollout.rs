@@ -103,6 +103,8 @@ pub struct Course {
     pub failure: Option<Failure>,
     /// When people were last told that a hotfix fails. That covers every try made until then.
     pub hotfix_failed_at: Option<Timestamp>,
+    /// The same for failures that are not blamed on it, and have brought it to a halt.
+    pub stuck_at: Option<Timestamp>,
     /// The ConfigMaps of the revisions in use, by `NAMESPACE/NAME`.
     pub config_maps: BTreeMap<String, Content>,
 }

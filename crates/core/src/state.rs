@@ -8,6 +8,7 @@ use std::{
 use jiff::Timestamp;
 
 use crate::{
+    Reason,
     action::{Action, Round, Witness},
     blindness::Blindness,
     census::{Census, count_alike},
@@ -15,7 +16,7 @@ use crate::{
     conceal::concealed,
     guard::{Guard, GuardState},
     names::{ClaimId, DaemonSetRef, NodeName, PlanName, RevisionId, Uid},
-    observed::{DaemonSet, Node, Pod, Workload},
+    observed::{Contact, DaemonSet, Node, Pod, Workload},
     plan::Plan,
     policy::Verdict,
     replicas::{Replica, Replicas},
@@ -57,8 +58,8 @@ pub enum Event {
     Loaded(Box<Stored>),
     /// Postgres failed. Nothing is decided until all has been read again.
     Suspended,
-    /// Whether the API server answers. A watch can be silent for long before it counts as lost.
-    Contact(bool),
+    /// The API server was asked whether it is there.
+    Contact(Contact),
     /// This replica has taken the lead. What it learned by acting in an earlier term is void.
     Elected,
     /// A claim was read, after its holder made or changed it.
@@ -160,7 +161,7 @@ pub struct State {
     pub(crate) config_maps: BTreeMap<String, Option<String>>,
     pub(crate) blindness: Blindness,
     is_suspended: bool,
-    is_out_of_touch: bool,
+    contact: Contact,
     was_synced: bool,
     pub(crate) failures: BTreeMap<Action, String>,
 }
@@ -169,10 +170,26 @@ impl State {
     /// Whether everything has been read in full.
     pub fn is_synced(&self) -> bool {
         let Synced { stored, nodes, daemon_sets, pods } = self.synced;
-        stored && nodes && daemon_sets && pods && !self.is_out_of_touch && !self.replicas.is_lost
+        let is_in_touch = self.contact != Contact::Silent && !self.replicas.is_lost;
+        stored && nodes && daemon_sets && pods && is_in_touch
     }
 
-    /// Whether it has been at some time. Until then, what is missing here may well exist.
+    /// Why it has not, if so.
+    pub fn lack_of_sync(&self) -> Option<Reason> {
+        let unreachable = |error: &str| Reason::ClusterUnreachable { error: error.into() };
+        (!self.is_synced()).then(|| match &self.contact {
+            Contact::Answers => Reason::NotSynced,
+            Contact::Fails(error) => unreachable(error),
+            Contact::Silent => unreachable("the Kubernetes API server does not answer"),
+        })
+    }
+
+    /// Whether nothing is decided until the database is in order again.
+    pub fn is_suspended(&self) -> bool {
+        self.is_suspended
+    }
+
+    /// Whether it has been synced at some time. Until then, what is missing here may well exist.
     pub fn was_synced(&self) -> bool {
         self.was_synced
     }
@@ -208,6 +225,10 @@ impl State {
         self.helpers.values()
     }
 
+    pub(crate) fn helper(&self, uid: &Uid) -> Option<&Pod> {
+        self.helpers.get(uid)
+    }
+
     pub(crate) fn pods_created(&self, set: &DaemonSetRef) -> u64 {
         self.pods.get(set).map_or(0, |pods| pods.created)
     }
@@ -231,9 +252,8 @@ impl State {
                 }
             }
             Event::Suspended => self.is_suspended = true,
-            Event::Contact(answers) => {
-                return std::mem::replace(&mut self.is_out_of_touch, !answers) == answers;
-            }
+            Event::Contact(contact) if contact == self.contact => return false,
+            Event::Contact(contact) => self.contact = contact,
             Event::Elected => {
                 self.guard.lose();
                 (self.rehearsals, self.given_back, self.evidence) = Default::default();

@@ -99,6 +99,19 @@ pub struct Status {
     pub ledger: Option<Ledger>,
 }
 
+impl Status {
+    /// Whether the cluster could not be seen, so that the rest is at best from before.
+    pub fn is_stale(&self) -> bool {
+        self.cluster.iter().any(Reason::is_lack_of_sync)
+    }
+
+    /// Goes on showing how things `last` stood, but offers no node on the strength of that.
+    pub fn carry_over(&mut self, last: &Self) {
+        (self.rollouts, self.gated) = (last.rollouts.clone(), last.gated.clone());
+        self.rollouts.values_mut().for_each(|rollout| rollout.next = None);
+    }
+}
+
 /// What only a cluster's leader knows, and the other replicas need in order to answer as it does.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Bulletin {

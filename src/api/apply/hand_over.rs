@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use lockstep_core::{
     Reason, State,
     hand_over::{Strategy, in_place, shared_host_port},
-    names::RevisionId,
+    names::{DaemonSetRef, RevisionId},
     observed::Pod,
     plan::{DaemonRules, PlanSpec},
     reason::some_of,
@@ -28,8 +28,22 @@ pub(super) fn method(
     }
 }
 
+/// Refuses a surge between two revisions that share a host port.
+pub(super) fn check_ports(
+    set: &DaemonSetRef,
+    old: &Revision,
+    new: &Revision,
+    at: &At,
+) -> Result<()> {
+    let Some(port) = shared_host_port(&old.template.json, &new.template.json) else {
+        return Ok(());
+    };
+    let reason = Reason::HostPortShared { daemon_set: set.clone(), port };
+    Err(at.error(format!("from {} to {}, {reason}", old.name(), new.name())).into())
+}
+
 impl Draft<'_> {
-    /// Refuses a surge between two revisions that share a host port.
+    /// Checks each surge that a plan's rules could call for.
     pub(super) fn check_surge(
         &mut self,
         state: &State,
@@ -48,13 +62,10 @@ impl Draft<'_> {
             running.chain(planned.iter().copied()).map(|r| (&r.id, r)).collect();
         let mut alone = None;
         for (new, old) in planned.iter().flat_map(|new| all.values().map(move |old| (new, old))) {
-            match shared_host_port(&old.template.json, &new.template.json) {
-                Some(port) if old.id != new.id => {
-                    let reason = Reason::HostPortShared { daemon_set: set.clone(), port };
-                    let cause = format!("from {} to {}, {reason}", old.name(), new.name());
-                    return Err(at.field("strategy").error(cause).into());
-                }
-                port => alone = alone.or(port),
+            if old.id == new.id {
+                alone = alone.or(shared_host_port(&old.template.json, &new.template.json));
+            } else {
+                check_ports(set, old, new, &at.field("strategy"))?;
             }
         }
         self.response.warnings.extend(alone.map(|port| {

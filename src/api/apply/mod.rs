@@ -10,6 +10,7 @@ use std::collections::{BTreeMap, BTreeSet, btree_map::Entry};
 
 use lockstep_core::{
     Reason, State,
+    hand_over::Strategy,
     names::{DaemonSetRef, RevisionId},
     plan::Meaning,
     reason::sentence,
@@ -42,6 +43,8 @@ pub(super) struct Draft<'a> {
     sets: BTreeMap<DaemonSetRef, (Catalog, Discovery)>,
     revisions: Vec<v1::Revision>,
     versions: Vec<NewVersion>,
+    /// Those that the plans among the documents give.
+    strategies: BTreeMap<DaemonSetRef, Strategy>,
     hotfixes: Vec<(v1::Hotfix, RevisionId)>,
     upgrades: Vec<(v1::NodeUpgrade, u32)>,
     budgets: Vec<v1::Budget>,
@@ -98,6 +101,7 @@ impl<'a> Draft<'a> {
             sets: BTreeMap::new(),
             revisions: vec![],
             versions: vec![],
+            strategies: BTreeMap::new(),
             hotfixes: vec![],
             upgrades: vec![],
             budgets: vec![],

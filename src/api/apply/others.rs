@@ -1,6 +1,7 @@
 //! Hotfixes, node upgrades and budgets.
 
 use lockstep_core::{
+    hand_over::Strategy,
     observed::Node,
     plan::Hotfix,
     policy::{CONSENT_PHASE, RolloutPolicy},
@@ -9,7 +10,7 @@ use lockstep_core::{
 };
 use lockstep_proto::v1;
 
-use super::Draft;
+use super::{Draft, hand_over::check_ports};
 use crate::{
     api::Result,
     convert::{At, parse},
@@ -39,7 +40,8 @@ impl Draft<'_> {
         let rule = format!("hotfix/{}", hotfix.name);
         let rules =
             state.plan_of(&hotfix.daemon_set).and_then(|p| p.newest.spec.rules(&hotfix.daemon_set));
-        let strategy = rules.map_or_default(|rules| rules.hand_over.strategy);
+        let stored = rules.map_or_default(|rules| rules.hand_over.strategy);
+        let strategy = self.strategies.get(&hotfix.daemon_set).copied().unwrap_or(stored);
         // It comes before the documents of the same file, whose changes are noted already.
         self.response.changes.retain(|change| {
             let is_selected = |node: &Node| hotfix.selector.matches(&node.facts);
@@ -47,6 +49,9 @@ impl Draft<'_> {
                 || !state.nodes.get(&*change.node).is_some_and(is_selected)
         });
         for pod in hotfixed(state, &hotfix, &found.catalog) {
+            if let Some(old) = found.catalog.of(pod).filter(|_| strategy == Strategy::Surge) {
+                check_ports(&hotfix.daemon_set, old, revision, &at.field("revision"))?;
+            }
             self.note_change(pod, &rule, strategy, &found.catalog, revision);
         }
         self.hotfixes.push((written, hotfix.revision));

@@ -78,6 +78,7 @@ impl Draft<'_> {
             let revisions = resolve_rules(daemon, &found, &at)?;
             self.check_surge(&site.read().state, daemon, &found.catalog, &revisions, &at)?;
             self.preview(&site.read().state, daemon, &found, &revisions, &at)?;
+            self.strategies.insert(daemon.daemon_set.clone(), daemon.hand_over.strategy);
             resolution.insert(daemon.daemon_set.clone(), revisions);
         }
 

@@ -64,10 +64,11 @@ pub(in crate::api) async fn guard(
         let cache = response.headers_mut().entry(header::CACHE_CONTROL);
         cache.or_insert(HeaderValue::from_static("no-store"));
     }
-    response.map(|body| match body.size_hint().exact() {
-        Some(_) => body,
-        None => Body::new(WhileLive { body, end: Some(end), door: rule.door }),
-    })
+    // A stream of JSON is an RPC within, which is cut in its turn and can then say why.
+    if response.body().size_hint().exact().is_some() || rule.door == Door::Http {
+        return response;
+    }
+    response.map(|body| Body::new(WhileLive { body, end: Some(end), door: rule.door }))
 }
 
 async fn admit(

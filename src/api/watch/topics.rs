@@ -3,7 +3,6 @@
 use std::ops::Bound::{Excluded, Included, Unbounded};
 
 use lockstep_core::{
-    Reason,
     fleet::{Glance, NodeFilter, Survey},
     names::NodeName,
     selector::Facts,
@@ -33,8 +32,7 @@ impl Node {
 
 /// A cluster that has not been read in full would look as if it had lost things.
 fn is_read(site: &Site) -> Option<()> {
-    site.look(|state, status| state.is_synced() && !status.cluster.contains(&Reason::NotSynced))
-        .then_some(())
+    site.look(|state, status| state.is_synced() && !status.is_stale()).then_some(())
 }
 
 /// All nodes, or `only` the one with this name.

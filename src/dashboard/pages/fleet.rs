@@ -39,13 +39,15 @@ pub async fn page(visit: Visit) -> Answer {
     };
 
     let total = needs.iter().sum();
+    let mut reasons = summaries.iter().flat_map(|it| &it.reasons);
+    let is_reading = are_read.contains(&false) || reasons.any(|it| it.code == "NotSynced");
     let verdict = match total {
-        0 if are_read.contains(&false) => "Reading the fleet".into(),
+        0 if is_reading => "Reading the fleet".into(),
         0 => "Nothing needs attention".into(),
         1 => "1 thing needs attention".into(),
         _ => format!("{} need attention", count(total, "thing")),
     };
-    let title = html! { @if total == 0 && !are_read.contains(&false) { (Mark::GOOD) } (verdict) };
+    let title = html! { @if total == 0 && !is_reading { (Mark::GOOD) } (verdict) };
     let content = html! {
         (frame::heading(title, outline(&summaries), html! {}))
         (attention::list("fleet", items.into_iter().flatten().collect()))

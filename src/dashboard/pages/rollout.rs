@@ -19,7 +19,7 @@ use crate::{
     },
     words::{
         self,
-        attention::FAILURES,
+        attention::is_failure,
         steps::{self, Step},
     },
 };
@@ -140,18 +140,27 @@ pub async fn changes(visit: &Visit, rollout: &v1::Rollout, title: &str) -> Marku
 /// The failures, with those of one code and cause together.
 fn failures(links: Links<'_>, rollout: &v1::Rollout) -> Markup {
     let mut causes = BTreeMap::<_, (&v1::Reason, Vec<String>)>::new();
-    for reason in rollout.reasons.iter().filter(|it| FAILURES.contains(&it.code.as_str())) {
+    for reason in rollout.reasons.iter().filter(|it| is_failure(it)) {
         let key = (&reason.code, reason.details.get("daemonSet"), reason.details.get("cause"));
         let (_, nodes) = causes.entry(key).or_insert((reason, Vec::new()));
         let new = reason.details.get("node").filter(|node| !nodes.contains(node));
         nodes.extend(new.cloned());
     }
-    let body = html! {
-        @for (first, nodes) in causes.values() {
-            (group(links, Mark::BAD, first, nodes, nodes.len() as u32))
+    let mut groups: Vec<_> =
+        causes.values().map(|(first, nodes)| (*first, nodes, nodes.len() as u32)).collect();
+    // Of many failures only the first are among the reasons. The nodes' waits count them all.
+    for all in &rollout.waiting {
+        let Some(first) = all.reason.as_ref().filter(|it| is_failure(it)) else { continue };
+        let alike = groups.iter().filter(|(other, ..)| other.code == first.code);
+        if alike.map(|(.., count)| count).sum::<u32>() < all.count {
+            groups.retain(|(other, ..)| other.code != first.code);
+            groups.push((first, &all.nodes, all.count));
         }
+    }
+    let body = html! {
+        @for (first, nodes, count) in &groups { (group(links, Mark::BAD, first, nodes, *count)) }
     };
-    html! { @if !causes.is_empty() { (card("failures", "Failures by cause", "", body)) } }
+    html! { @if !groups.is_empty() { (card("failures", "Failures by cause", "", body)) } }
 }
 
 fn group(links: Links<'_>, mark: Mark, first: &v1::Reason, nodes: &[String], total: u32) -> Markup {
@@ -168,13 +177,10 @@ fn group(links: Links<'_>, mark: Mark, first: &v1::Reason, nodes: &[String], tot
 }
 
 fn waiting(links: Links<'_>, rollout: &v1::Rollout) -> Markup {
-    let is_failure = |reason: &v1::Reason| FAILURES.contains(&reason.code.as_str());
-    let has_failures = rollout.reasons.iter().any(is_failure);
-    let is_told = |reason: &v1::Reason| has_failures && is_failure(reason);
     let groups = rollout.waiting.iter().filter_map(|group| Some((group.reason.as_ref()?, group)));
-    let groups: Vec<_> = groups.filter(|(reason, _)| !is_told(reason)).collect();
+    let groups: Vec<_> = groups.filter(|(reason, _)| !is_failure(reason)).collect();
     let overall: Vec<_> =
-        words::rollouts::overall_reasons(rollout).filter(|it| !is_told(it)).collect();
+        words::rollouts::overall_reasons(rollout).filter(|it| !is_failure(it)).collect();
     let body = html! {
         @for reason in &overall { (group(links, Mark::IDLE, reason, &[], 0)) }
         @for (reason, nodes) in &groups {
@@ -209,4 +215,23 @@ fn side_notes(links: Links<'_>, rollout: &v1::Rollout) -> Markup {
         ("warnings", "Warnings", warnings),
     ];
     html! { @for (id, title, body) in notes { @if !body.0.is_empty() { (card(id, title, "", body)) } } }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn failures_count_the_nodes_that_the_reasons_leave_out() {
+        let details = [("node".into(), "n1".into())].into();
+        let first = v1::Reason { code: "UpgradeFailed".into(), details, ..Default::default() };
+        let nodes = vec!["n1".into(), "n2".into(), "n3".into()];
+        let waiting = vec![v1::NodeGroup { reason: Some(first.clone()), count: 3, nodes }];
+        let rollout = v1::Rollout { reasons: vec![first], waiting, ..Default::default() };
+        let card = failures(Links("one"), &rollout).into_string();
+        assert!(
+            card.contains("3 nodes") && card.contains("n3") && !card.contains("1 node"),
+            "{card}"
+        );
+    }
 }

@@ -15,7 +15,7 @@ use crate::{
     dashboard::{link::Links, visit::Visit},
     words::{
         self,
-        attention::{DeadEnd, FAILURES, bad_states, dead_ends, standstill},
+        attention::{DeadEnd, bad_states, dead_ends, is_failure, standstill},
         steps,
     },
 };
@@ -153,10 +153,13 @@ pub async fn of_summary(visit: &Visit, summary: &v1::Summary) -> Vec<Item> {
     let mut items = of_cluster(visit, cluster, &summary.reasons);
     items.extend(summary.rollouts.iter().filter_map(|rollout| of_rollout(visit, cluster, rollout)));
     items.extend(dead_ends(summary).map(|nodes| of_dead_end(visit, cluster, nodes)));
-    let has_failed = summary.rollouts.iter().any(|it| it.state() == RolloutState::Failed);
+    let failed = summary.rollouts.iter().filter(|it| it.state() == RolloutState::Failed);
+    let failures =
+        failed.flat_map(|it| &it.waiting).filter(|it| it.reason.as_ref().is_some_and(is_failure));
+    let told: u32 = failures.map(|nodes| nodes.count).sum();
     for nodes in bad_states(summary) {
         let has_its_item = match nodes.state() {
-            NodeState::Failing => has_failed,
+            NodeState::Failing => nodes.nodes <= told,
             state => state == NodeState::Unplanned,
         };
         if !has_its_item {
@@ -194,7 +197,7 @@ async fn of_state(visit: &Visit, summary: &v1::Summary, nodes: &v1::StateCount) 
     let first = visit.optional(visit.session.fleet().list_nodes(request)).await.unwrap_or_default();
     let names: Vec<_> = first.nodes.iter().map(|node| node.name.clone()).collect();
     let causes = || first.nodes.iter().flat_map(|node| &node.reasons);
-    let failure = causes().find(|reason| FAILURES.contains(&reason.code.as_str()));
+    let failure = causes().find(|reason| is_failure(reason));
     let cause =
         failure.or(causes().find(|it| ["Gated", "DaemonUnavailable"].contains(&it.code.as_str())));
     let (links, (mark, word)) = (Links(cluster), state.look());

@@ -146,7 +146,10 @@ fn people_are_told_in_order_through_refusals_silence_and_a_crash() {
         );
         webhook.posts.lock().iter().for_each(check_signatures);
         let text = |at: usize, field: &str| told[at]["data"][field].as_str().unwrap();
-        let command = format!("lockstep approve {PLAN} --phase rest --rollout {}", rollout.version);
+        let command = format!(
+            "lockstep --cluster sandbox approve {PLAN} --phase rest --rollout {}",
+            rollout.version
+        );
         assert!(text(2, "message").contains(&command), "{told:#?}");
         assert!(text(2, "url").starts_with("https://lockstep.example.com/rollouts/agent?cluster="));
         assert_eq!((text(0, "actor"), text(0, "rollout")), ("admin", PLAN));

@@ -170,6 +170,11 @@ fn what_changed_while_the_api_server_was_down_is_noticed() {
         s.cluster.stop_api_server().await;
         s.kubelets.upgrade("old", NEW_KUBELET).await.unwrap();
         s.lockstep.renew(&claim).await.unwrap();
+        // People are told of it, and still see how the rollout last stood.
+        let reasons = async || s.lockstep.cluster_reasons().await;
+        until("the outage", reasons, |codes| codes.iter().any(|it| it == "ClusterUnreachable"))
+            .await;
+        assert_eq!(s.lockstep.rollout(PLAN).await.unwrap().nodes, 2);
         s.cluster.restart_api_server().await;
 
         s.runs("old", V2).await;

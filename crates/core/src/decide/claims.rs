@@ -110,7 +110,8 @@ impl<'a> Pass<'a> {
             |name: &_| claim.grant().is_none() && !upgrades.contains_key::<PlanName>(name);
         if claim.release.is_some() {
             Err(Reason::Withdrawn)
-        } else if self.has_served(claim) {
+        } else if self.has_served(claim) && !claim.progress.drained {
+            // Once it is drained, daemons are stopped for it, and it has to see them come back.
             Err(Reason::NoLongerNeeded)
         } else if self.has_run_out(claim) {
             Err(Reason::Expired)

@@ -31,11 +31,13 @@ impl Pass<'_> {
         reasons
     }
 
-    /// Mirror pods stay, as do the pods of a DaemonSet that exists.
+    /// Mirror pods stay, as do the pods of a DaemonSet that exists. So does one that has pulled
+    /// images: it has finished, but would only be made again.
     fn stays(&self, pod: &Workload) -> bool {
         let exists =
             |name| self.state.daemon_sets.contains_key(&DaemonSetRef::new(&pod.namespace, name));
-        pod.mirror || daemon_set(pod).is_some_and(exists) && !pod.finished
+        let pulls = self.state.helper(&pod.uid).is_some_and(|helper| helper.pulls.is_some());
+        pod.mirror || pulls || daemon_set(pod).is_some_and(exists) && !pod.finished
     }
 }
 

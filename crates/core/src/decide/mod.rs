@@ -67,10 +67,10 @@ pub fn decide(state: &State, now: Timestamp) -> Decision {
         in_use: BTreeSet::new(),
         replaced: state.replaced().collect(),
     };
-    if !state.is_synced() {
-        pass.out.status.cluster.push(Reason::NotSynced);
-        let waiting = state.stored.claims.keys().map(|id| (*id, vec![Reason::NotSynced]));
+    if let Some(reason) = state.lack_of_sync() {
+        let waiting = state.stored.claims.keys().map(|id| (*id, vec![reason.clone()]));
         pass.out.status.claims.extend(waiting);
+        pass.out.status.cluster.push(reason);
         return pass.out;
     }
     // What the webhooks cover and which version is the newest come first: all else reads them.

@@ -171,6 +171,22 @@ fn each_try_of_a_failing_hotfix_is_told_of_once() {
 }
 
 #[test]
+fn a_failure_on_a_node_that_was_sick_before_is_told_of_once() {
+    let mut sim = Sim::under(1, 0, handing_over(PLAIN));
+    let pod = sim.pod_on("n0").unwrap();
+    sim.cluster.edit_pod(&pod, |daemon| daemon.pod.health = Health::Failing("Error".into()));
+    sim.deliver(PODS, usize::MAX);
+    sim.push(NET, "crash");
+    sim.until(Sim::has_failed);
+    assert!(sim.db.plans["net"].newest.rollout.failure().is_none(), "it is not blamed");
+    assert!(sim.reached.remove("RolloutFailed"));
+    sim.crash();
+    sim.start();
+    sim.run_for(30);
+    assert!(sim.has_failed() && !sim.reached.contains("RolloutFailed"));
+}
+
+#[test]
 fn a_node_that_was_set_aside_keeps_its_revision_until_a_retry() {
     let mut sim = Sim::under(3, 0, handing_over(DRAIN));
     sim.cluster.machine("n0").protected = true;

@@ -75,7 +75,6 @@ pub async fn a_watch_is_a_line_of_json_for_each_message(s: &Scenario) {
     s.lockstep.apply("kind: Budget\nname: all").await;
     assert_eq!(line().await.unwrap()["events"][0]["actor"], "admin");
     s.lockstep.cli("token revoke curl").await.ok();
-    while let Some(last) = line().await {
-        assert_eq!(last["error"]["code"], "UNAUTHENTICATED");
-    }
+    assert_eq!(line().await.unwrap()["error"]["code"], "UNAUTHENTICATED");
+    assert_eq!(line().await, None);
 }

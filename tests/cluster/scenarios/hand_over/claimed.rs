@@ -192,3 +192,43 @@ fn a_pause_holds_a_claim_of_our_own_in_the_queue_and_a_rollback_ends_it() {
         assert_eq!(containers(s).await, before);
     });
 }
+
+#[test]
+fn a_daemon_that_is_stopped_in_a_claim_of_our_own_keeps_the_cordon_until_it_is_back() {
+    scenario(async |s| {
+        s.manage(nodes(1), &with_field("duringClaim: Stop", &draining_plan("1"))).await;
+        s.expect(Planned::all(V2).or(V1)).await;
+        s.kubelets.set_image_behaviour(V2, Outcome::NeverReady);
+        s.cluster.install(&agent(V2)).await;
+        let own = own_claim(s, Settling).await;
+        s.cluster.daemon(AGENT, "n1", |pod| pod.runs(V2) && pod.scheduled).await;
+        assert!(s.cluster.node("n1").await.cordoned);
+
+        s.kubelets.clear_image_behaviour(V2);
+        s.lockstep.claim_reaches(&own.id, Done).await;
+        s.finish(Planned::all(V2)).await;
+        is_all_given_back(s).await;
+    });
+}
+
+#[test]
+fn a_drain_leaves_the_pod_that_has_pulled_the_images() {
+    scenario(async |s| {
+        s.manage(nodes(1), &with_field("prePull: true", &draining_plan("1"))).await;
+        workload_on(s, "n1").await;
+        s.cluster.install(&guard()).await;
+        s.expect(Planned::all(V2).or(V1)).await;
+        s.cluster.install(&agent(V2)).await;
+        let puller = some_pod(s, |pod| pod.pulls).await;
+        let own = own_claim(s, Draining).await;
+        s.lockstep.claim_waits(&own.id, Draining, "EvictionRefused").await;
+        s.lockstep.crash_and_restart().await;
+        s.lockstep.claim_waits(&own.id, Draining, "EvictionRefused").await;
+        let pods = s.cluster.pods().await;
+        assert!(pods.iter().any(|it| it.uid == puller.uid && it.deleted_at.is_none()), "{pods:#?}");
+
+        s.cluster.delete(&guard()).await;
+        s.finish(Planned::all(V2)).await;
+        has_no_helpers(s).await;
+    });
+}

@@ -119,6 +119,14 @@ fn a_node_stays_gated_until_every_daemon_that_belongs_there_runs_its_planned_rev
         s.kubelets.clear_image_behaviour(DRIVER_IMAGE);
         opens(s, "gpu").await;
 
+        // Cluster API's taint keeps the daemon away for a while, and ours outlasts it.
+        const THEIRS: &str = "node.cluster.x-k8s.io/uninitialized";
+        s.add_nodes([tainted(new_node("fresh")).taint(THEIRS, "", "NoSchedule")]).await;
+        let names_it = |r: &Reason| r.code == "Gated" && r.message.contains(THEIRS);
+        s.lockstep.sees("fresh", |node| node.reasons.iter().any(names_it)).await;
+        s.kubelets.update("fresh", |spec| spec.without_taint(THEIRS)).await.unwrap();
+        opens(s, "fresh").await;
+
         // One that stays gated past the deadline is reported.
         s.kubelets.set_node_behaviour("sick", Outcome::CrashLoop);
         s.add_nodes([tainted(new_node("sick"))]).await;
@@ -179,7 +187,13 @@ fn no_pending_workload_lands_on_a_new_node_before_its_daemon_is_ready() {
             tokio::join!(tokio::time::timeout(2 * DEADLINE, daemon_came_first), join);
         assert!(came_first.expect("a workload lands in the end"));
 
-        // With Lockstep down a node still registers, and gets no taint that nothing would lift.
+        // In an outage a node still registers, and gets no taint that nothing would lift.
+        s.postgres.crash().await;
+        let reasons = async || s.lockstep.cluster_reasons().await;
+        until("the outage", reasons, |codes| codes == &["DatabaseUnavailable"]).await;
+        s.kubelets.add(new_node("for-postgres")).await.unwrap();
+        assert!(!is_gated(&s.cluster.node("for-postgres").await));
+        s.postgres.restart().await.unwrap();
         s.lockstep.kill().await;
         s.kubelets.add(new_node("early")).await.unwrap();
         assert!(!is_gated(&s.cluster.node("early").await));

@@ -307,6 +307,15 @@ fn a_shared_host_port_is_refused_at_apply_and_stops_a_rollout_of_latest() {
 
         let pinned = with_field("strategy: Surge", &plan(&[rest(&image(V2))]));
         s.lockstep.try_apply(&pinned).await.exits(1, &["strategy", "9100/TCP"]);
+        let hotfix = format!(
+            "kind: Hotfix\nname: fix\nreason: leak\ndaemonSet: {AGENT}\nrevision: {}\n",
+            image(V2)
+        );
+        s.lockstep.try_apply(&hotfix).await.exits(1, &["revision", "9100/TCP"]);
+        s.lockstep
+            .dry_run(&format!("{hotfix}---\n{}", latest_plan("1")))
+            .await
+            .exits(0, &["Recreate"]);
         assert_eq!(containers(s).await, before);
 
         // Another port is one way out, and the strategy that the reason names is another.

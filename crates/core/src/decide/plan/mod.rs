@@ -68,6 +68,8 @@ struct Run<'p, 'a> {
     hotfix_failing: bool,
     /// Such a failure that nobody has been told of, with the time of its try.
     untold: Option<(Timestamp, Reason)>,
+    /// The same for any other failure that is not blamed on the rollout.
+    unblamed: Option<(Timestamp, Reason)>,
     /// Only nodes that this rollout changed have failed, so that going back is a cure.
     own_failures_only: bool,
     /// Some node will get further with no help.
@@ -113,6 +115,7 @@ impl<'a> Pass<'a> {
             turn_held: None,
             hotfix_failing: false,
             untold: None,
+            unblamed: None,
             own_failures_only: true,
             in_motion: false,
             policy: &plan.newest.spec.rollout,
@@ -312,6 +315,10 @@ impl<'a> Run<'_, 'a> {
         });
         if self.pass.out.writes.len() == written {
             self.tell_of_hotfix();
+        }
+        // Whether anything else moves is known only in a pass with no writes.
+        if self.pass.out.writes.is_empty() {
+            self.tell_of_halt();
         }
         let course_is_free = self.pass.out.writes.len() == written;
         self.watch_config_maps(course_is_free);

@@ -36,6 +36,12 @@ impl<'a> Run<'_, 'a> {
         self.status.waits.insert(member.node.name.clone(), reason);
     }
 
+    /// A failure that is not blamed on the rollout stops it all the same once nothing else moves.
+    pub(super) fn is_stuck(&self) -> bool {
+        let can_go_on = self.engine.candidates && self.status.slots < self.status.slot_limit;
+        self.status.reasons.iter().any(Reason::is_failure) && !self.in_motion && !can_go_on
+    }
+
     pub(super) fn report(mut self, members: &[Member<'a>]) {
         let (plan, paused) = (self.plan, self.plan.paused_by.is_some());
         for member in members {
@@ -47,12 +53,8 @@ impl<'a> Run<'_, 'a> {
         self.status
             .warnings
             .extend(held_back.map(|set| Reason::HeldBack { daemon_set: set.clone() }));
-        // A failure that is not blamed on the rollout stops it all the same once nothing else moves.
-        let can_go_on = self.engine.candidates && self.status.slots < self.status.slot_limit;
-        let is_stuck =
-            self.status.reasons.iter().any(Reason::is_failure) && !self.in_motion && !can_go_on;
         let recorded = match self.engine.state(paused) {
-            _ if is_stuck || self.hotfix_failing => RolloutState::Failed,
+            _ if self.is_stuck() || self.hotfix_failing => RolloutState::Failed,
             RolloutState::Finished if !plan.newest.meaning.held_back.is_empty() => {
                 RolloutState::RolledBack
             }

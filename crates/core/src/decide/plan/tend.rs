@@ -9,9 +9,10 @@ use crate::{
     daemon::Daemon,
     decide::claimed,
     observed::{Health, Pod},
+    placement::is_startup_key,
     plan::{Charge, GivenUp, Slot},
     reason::sentence,
-    rollout::Course,
+    rollout::{Course, Step},
 };
 
 /// How long the scheduler may refuse a pod: it tries again within 10 s once the old pod's room is free.
@@ -188,10 +189,10 @@ impl<'a> Run<'_, 'a> {
 
     fn fail(&mut self, member: &Member<'a>, slot: &Slot, failure: Reason) -> Standing {
         let is_own = member.entered.is_some();
+        let retried_at = self.engine.entry.rollout.orders.retried_at;
+        let tried_at = slot.taken_at.max(retried_at.unwrap_or(slot.taken_at));
         if slot.hotfix {
             self.hotfix_failing = true;
-            let retried_at = self.engine.entry.rollout.orders.retried_at;
-            let tried_at = slot.taken_at.max(retried_at.unwrap_or(slot.taken_at));
             if Some(tried_at) > self.engine.course.hotfix_failed_at {
                 self.untold.get_or_insert_with(|| (tried_at, failure.clone()));
             }
@@ -204,6 +205,8 @@ impl<'a> Run<'_, 'a> {
             // A claim whose own change of facts went wrong keeps its slot, which is stop enough.
             self.own_failures_only &= is_own;
             self.engine.blame(&failure);
+        } else if Some(tried_at) > self.engine.course.stuck_at {
+            self.unblamed.get_or_insert_with(|| (tried_at, failure.clone()));
         }
         Standing::Failing(failure)
     }
@@ -217,6 +220,21 @@ impl<'a> Run<'_, 'a> {
             let course = Course { hotfix_failed_at, ..course.clone() };
             let message = format!("a hotfix goes to no more nodes: {failure}");
             self.engine.write(self.pass, course, "HotfixFailed", message);
+        }
+    }
+
+    /// The same for a failure that is not blamed on the rollout, once only that holds it up.
+    pub(super) fn tell_of_halt(&mut self) {
+        let rollout = &self.plan.newest.rollout;
+        if let Some((tried_at, failure)) = self.unblamed.take()
+            && let Some(course) = &rollout.course
+            && rollout.failure().is_none()
+            && self.is_stuck()
+            // Otherwise the next phase is yet to open, and may well get further.
+            && (self.engine.moving || self.engine.is_finished() || matches!(course.step, Step::Open(_)))
+        {
+            let course = Course { stuck_at: Some(self.pass.now.max(tried_at)), ..course.clone() };
+            self.engine.write(self.pass, course, "RolloutFailed", failure.to_string());
         }
     }
 
@@ -248,8 +266,7 @@ impl<'a> Run<'_, 'a> {
                 // Another party's startup taint keeps the pod away, for as long as that takes.
                 (None, None) => match daemon.successor() {
                     Err(Reason::Tainted { daemon_set, taint })
-                        if daemon.pods.is_empty()
-                            && taint.starts_with(crate::names::STARTUP_PREFIX) =>
+                        if daemon.pods.is_empty() && is_startup_key(&taint) =>
                     {
                         Standing::Deferred(Reason::Tainted { daemon_set, taint })
                     }
