@@ -20,8 +20,11 @@ pub const PATIENCE: Duration = Duration::from_mins(15);
 /// The controller's burst of 30 requests refills at 20 a second.
 pub const REFILL: Duration = Duration::from_secs(2);
 /// For a cluster whose kubelets send no heartbeats, which at 5,000 nodes take half of two cores.
-pub const LARGE: ControlPlaneOptions =
-    ControlPlaneOptions { lift_rate_limits: true, node_monitor_grace_period: Some(NEVER) };
+pub const LARGE: ControlPlaneOptions = ControlPlaneOptions {
+    lift_rate_limits: true,
+    node_monitor_grace_period: Some(NEVER),
+    frugal: false,
+};
 
 /// Starts Lockstep on `cluster`, with a database of its own.
 pub async fn serve(cluster: &Cluster) -> (Service, Postgres) {

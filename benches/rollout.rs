@@ -28,7 +28,7 @@ use crate::harness::wait::{DEADLINE, until};
 use crate::report::{Report, Target, time};
 
 const DEFAULT_LIMITS: ControlPlaneOptions =
-    ControlPlaneOptions { lift_rate_limits: false, node_monitor_grace_period: None };
+    ControlPlaneOptions { lift_rate_limits: false, node_monitor_grace_period: None, frugal: false };
 const LIFTED_LIMITS: ControlPlaneOptions =
     ControlPlaneOptions { lift_rate_limits: true, ..DEFAULT_LIMITS };
 

@@ -7,9 +7,8 @@ use lockstep_core::{
     State,
     ledger::Ledger,
     names::{DaemonSetRef, RevisionId},
-    observed::Node,
     plan::{Plan, Planned},
-    preview::preview,
+    preview::won,
     reason::some_of,
     revision::{Catalog, Revision},
 };
@@ -29,8 +28,8 @@ pub(super) fn no_kind() -> Error {
     At::root("kind").error("say which kind of document").into()
 }
 
-/// The documents of a kind, by a name that is unique. Each plan's status takes a look at every node,
-/// so a caller that needs just one says which is `wanted`.
+/// The documents of a kind, by a name that is unique. Each plan's status has to be counted, so a
+/// caller that needs just one says which is `wanted`.
 pub(super) async fn all(
     site: &Site,
     kind: Kind,
@@ -106,8 +105,7 @@ fn plan_status(state: &State, plan: &Plan) -> v1::PlanStatus {
     for daemon in &plan.newest.spec.daemons {
         let (set, catalog) = (&daemon.daemon_set, state.catalog(&daemon.daemon_set));
         let revisions = plan.newest.revisions(set);
-        let won = preview(state, state.daemon_sets.get(set), catalog, daemon, revisions).won;
-        for ((rule, id), nodes) in daemon.rules.iter().zip(revisions).zip(won) {
+        for ((rule, id), nodes) in daemon.rules.iter().zip(revisions).zip(won(state, daemon)) {
             let revision = id.as_ref().and_then(|id| catalog.get(id));
             rules.push(v1::ResolvedRule {
                 daemon_set: set.to_string(),
@@ -132,18 +130,15 @@ async fn hotfixes(site: &Site) -> Result<BTreeMap<String, v1::Hotfix>> {
         let (name, images) = (revision.name().into(), revision.template.images.clone());
         written.status = Some(v1::HotfixStatus { revision: name, images, nodes: 0, done: 0 });
     }
-    for plan in state.stored.plans.values().filter(|plan| !plan.hotfixes.is_empty()) {
-        let is_selected =
-            |node: &&Node| plan.hotfixes.iter().any(|fix| fix.selector.matches(&node.facts));
-        let nodes = state.nodes.values().filter(is_selected);
-        for daemon in nodes.flat_map(|node| state.daemons(plan, node, plan.followed(&node.name))) {
+    for (node, nodes) in state.cohorts() {
+        for daemon in state.all_daemons(node) {
             if let Planned::Hotfix(hotfix) = daemon.planned
                 && let Some(status) = hotfixes.get_mut(&hotfix.name).and_then(|h| h.status.as_mut())
                 && let Some(revision) = daemon.planned_revision()
             {
                 let is_done = daemon.pods.iter().any(|pod| pod.is_ready() && revision.runs_in(pod));
-                status.nodes += 1;
-                status.done += u32::from(is_done);
+                status.nodes += nodes;
+                status.done += nodes * u32::from(is_done);
             }
         }
     }

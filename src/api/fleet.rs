@@ -56,7 +56,9 @@ impl FleetService for Api {
             let group_by = if request.group_by.is_empty() { ZONE_LABEL } else { &request.group_by };
             let group_by = At::root("groupBy").check(label_key(group_by))?;
             let daemon_set = managed(state, &request.daemon_set)?;
-            Ok(show::node_map(&Survey::new(state, status), group_by, daemon_set))
+            let limit = request.node_limit as usize;
+            let lists_nodes = limit == 0 || state.nodes.len() <= limit;
+            Ok(show::node_map(&Survey::new(state, status), group_by, daemon_set, lists_nodes))
         })?;
         Ok(Response::new(v1::GetNodeMapResponse { map: Some(map) }))
     }
@@ -65,7 +67,10 @@ impl FleetService for Api {
         let request = request.into_inner();
         let site = self.site(&request.cluster)?;
         let node = known_node(site, &request.name).await?;
-        let node = site.look(|state, status| show::node(&node, &Survey::new(state, status)));
+        let node = site.look(|state, status| {
+            let survey = Survey::new(state, status);
+            show::node(&survey.node(&node), &survey)
+        });
         Ok(Response::new(v1::GetNodeResponse { node: Some(node) }))
     }
 
@@ -78,9 +83,10 @@ impl FleetService for Api {
         let filter = parse::node_filter(request.filter).map_err(Error::from)?;
         let (nodes, next_page_token) = self.site(&request.cluster)?.look(|state, status| {
             let survey = Survey::new(state, status);
-            let rest = state.nodes.range::<str, _>(page.rest()).map(|(_, node)| node);
-            let rest = rest.filter(|n| filter.passes(&n.name, &n.facts, || survey.glance(n)));
-            page.cut(rest.map(|node| show::node(node, &survey)), |node| node.name.clone())
+            let rest = survey.nodes(page.rest());
+            let rest =
+                rest.filter(|it| filter.passes(&it.node.name, &it.node.facts, || it.glance()));
+            page.cut(rest.map(|seen| show::node(&seen, &survey)), |node| node.name.clone())
         });
         Ok(Response::new(v1::ListNodesResponse { nodes, next_page_token }))
     }

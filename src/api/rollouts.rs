@@ -194,7 +194,7 @@ fn shown(name: &str, state: &State, status: &Status) -> Result<v1::Rollout> {
 pub(super) fn present(site: &Site, name: &str) -> Result<Option<v1::Rollout>> {
     site.look(|state, status| {
         let mut rollout = shown(name, state, status)?;
-        if status.is_stale() {
+        if status.fresh_rollout(name).is_none() {
             rollout.set_state(v1::RolloutState::Progressing);
         }
         Ok(Some(rollout))
@@ -209,7 +209,7 @@ fn is_at_rest(
     status: &Status,
 ) -> bool {
     let Some(history) = state.stored.history(name) else { return true };
-    let Some(rollout) = status.rollouts.get(name) else { return false };
+    let Some(rollout) = status.fresh_rollout(name) else { return false };
     let covers =
         |(live, set): &(Option<DaemonSet>, DaemonSetRef)| match (live, rollout.seen.get(set)) {
             (Some(live), Some((uid, generation))) => {
@@ -221,7 +221,6 @@ fn is_at_rest(
     use RolloutState::{Failed, Finished, NeedsApproval, RolledBack};
     matches!(rollout.state, Finished | Failed | RolledBack | NeedsApproval)
         && rollout.version == history.newest.rollout.number
-        && !status.is_stale()
         // A template that is still being read may be about to supersede it.
         && !rollout.reasons.iter().any(|reason| reason.is_momentary())
         && live.iter().all(covers)

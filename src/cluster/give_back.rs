@@ -65,8 +65,9 @@ impl Cluster {
         Ok(ours.map(|set| summary::daemon_set(set).name).collect())
     }
 
-    async fn pods_of(&self, set: &DaemonSetRef) -> Result<Vec<Pod>> {
-        let params = ListParams::default().labels(HASH_LABEL);
+    /// The pods of `set` that pass a label selector.
+    async fn pods_of(&self, set: &DaemonSetRef, labels: &str) -> Result<Vec<Pod>> {
+        let params = ListParams::default().labels(labels);
         let own = |LeanPod(pod)| Some(summary::pod(&pod)).filter(|pod| pod.daemon_set == *set);
         list_in_pages(self.within(set.namespace()), params, own).await
     }
@@ -74,7 +75,7 @@ impl Cluster {
     /// Deletes the pods that are gated or only pull, and gives back those that are lent.
     async fn clear_up(&self, set: &DaemonSetRef) -> Result<()> {
         loop {
-            let pods = self.pods_of(set).await?;
+            let pods = self.pods_of(set, HASH_LABEL).await?;
             let is_ours = |p: &&Pod| {
                 p.health != Health::Terminating
                     && (p.lent || p.pulls.is_some() || p.health == Health::Gated)
@@ -110,7 +111,7 @@ impl Cluster {
                 });
                 unless_overtaken(self.patch_daemon_set(set, patch).await)?;
             } else if let Some(hash) = history.current_hash().filter(|_| is_observed) {
-                let pods = self.pods_of(set).await?;
+                let pods = self.pods_of(set, HASH_LABEL).await?;
                 let twins = pods
                     .iter()
                     .filter(|p| *p.hash != *hash && history.is_present_as_written(&p.hash));
@@ -155,13 +156,13 @@ impl Cluster {
             self.clear_up(set).await?;
             self.remove_toleration(set).await?;
         }
-        let (history, pods) = (self.history(set).await?, self.pods_of(set).await?);
-        let Some(history) = history else { return Ok(GivenBack::Absent) };
-        let current = history.current_hash();
-        let is_current =
-            |hash: &str| Some(hash) == current || dry_run && history.is_present_as_written(hash);
+        let Some(history) = self.history(set).await? else { return Ok(GivenBack::Absent) };
+        let current = history.current_hash().unwrap_or_default();
+        let others = format!("{HASH_LABEL},{HASH_LABEL}!={current}");
+        let pods = self.pods_of(set, &others).await?;
+        let gets_relabelled = |hash: &str| dry_run && history.is_present_as_written(hash);
         let daemons = pods.iter().filter(|pod| pod.is_live() && pod.pulls.is_none());
-        let old = daemons.filter(|pod| !is_current(&pod.hash)).count();
+        let old = daemons.filter(|pod| !gets_relabelled(&pod.hash)).count();
         let present = history.set.data["spec"]["updateStrategy"]["type"].as_str();
         let found = history.set.annotations().get(FOUND_STRATEGY_ANNOTATION).map(String::as_str);
         let outcome = match found.or(present).unwrap_or_default() {

@@ -24,12 +24,15 @@ macro_rules! of_recent {
 }
 
 /// Only a node that the version changed has a phase. It started when it last advanced, and
-/// finished at the first sign of health after that.
+/// finished at the first sign of health after that. `IS TRUE` keeps the planner to one hash of those
+/// nodes, where it might choose a quadratic join from statistics that predate the rollout.
 const POINTS: &str = of_recent!(
     ", marked AS (
          SELECT node, id, at, action,
              max(id) FILTER (WHERE action = 'NodeAdvanced') OVER (PARTITION BY node) AS advance
-         FROM recent WHERE action IN ('NodeAdvanced', 'SlotFreed', 'NodeUpgraded')),
+         FROM recent WHERE action IN ('NodeAdvanced', 'SlotFreed', 'NodeUpgraded')
+         AND (node IN (SELECT node FROM follows
+             WHERE (cluster, plan, version) = ($1, $4, $5) AND phase IS NOT NULL)) IS TRUE),
      nodes AS (
          SELECT node, min(at) FILTER (WHERE id = advance) AS started,
              min(at) FILTER (WHERE id > advance) AS finished
@@ -37,9 +40,7 @@ const POINTS: &str = of_recent!(
      steps AS (
          SELECT step.*, extract(epoch FROM step.at - $3) AS elapsed
          FROM nodes, LATERAL (VALUES (started, 1, 0), (finished, 0, 1)) step(at, starts, ends)
-         WHERE step.at IS NOT NULL AND (
-             SELECT phase IS NOT NULL FROM follows
-             WHERE (cluster, plan, node, version) = ($1, $4, nodes.node, $5)))
+         WHERE step.at IS NOT NULL)
      SELECT max(at), (sum(sum(starts)) OVER so_far)::int, (sum(sum(ends)) OVER so_far)::int
      FROM steps GROUP BY floor(200 * elapsed / (SELECT greatest(max(elapsed), 1) FROM steps))
      WINDOW so_far AS (ORDER BY max(at)) ORDER BY 1"

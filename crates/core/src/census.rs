@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use crate::{
     Reason, State,
+    fleet::{Cohorts, LabelUse},
     ledger::Ledger,
     names::{DaemonSetRef, NodeName, PlanName},
     observed::Node,
@@ -106,6 +107,7 @@ pub(crate) struct Census {
     pub ledger: Ledger,
     /// The nodes that bear a mark of ours.
     pub marked: BTreeSet<NodeName>,
+    pub cohorts: Cohorts,
 }
 
 impl Census {
@@ -115,6 +117,7 @@ impl Census {
     }
 
     fn recount(&mut self, state: &State, name: &NodeName) {
+        self.cohorts.recount(state, name);
         for (roll, plan) in self.rolls.values_mut().zip(state.stored.plans.values()) {
             roll.recount(state, plan, name);
         }
@@ -180,6 +183,7 @@ impl State {
         let mut census = Census {
             rolls: plans.keys().map(|name| (name.clone(), Roll::default())).collect(),
             barred: upgrades.keys().map(|name| (name.clone(), HashMap::new())).collect(),
+            cohorts: Cohorts::new(&self.stored),
             ..Census::default()
         };
         self.nodes.values().for_each(|node| census.add(self, node));
@@ -202,16 +206,23 @@ impl State {
         if let Some(before) = before {
             census.ledger.remove(&before, &self.stored.budgets);
             census.marked.remove(name);
+            self.label_use.remove(&before);
         }
-        self.nodes.get(name).into_iter().for_each(|node| census.add(self, node));
+        if let Some(node) = self.nodes.get(name) {
+            census.add(self, node);
+            self.label_use.add(node);
+        }
         census.recount(self, name);
         self.census = census;
     }
 
-    /// The same state counted afresh, with every daemon to be looked at. It has to decide the same.
+    /// The same state counted afresh, with every daemon to be looked at. It has to decide and
+    /// report the same.
     pub fn with_no_node_calm(&self) -> Self {
         let mut state = self.clone();
         state.take_census();
+        state.census.cohorts.disband();
+        state.label_use = LabelUse::count(state.nodes.values());
         for roll in state.census.rolls.values_mut() {
             let names = roll.restless.keys().chain(roll.at_rest.keys());
             let restless = names.map(|name| (name.clone(), None)).collect();

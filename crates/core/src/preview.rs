@@ -42,8 +42,7 @@ pub fn preview<'a>(
 ) -> Preview<'a> {
     let mut preview = Preview { won: vec![0; rules.rules.len()], ..Preview::default() };
     let pods = |node: &Node| state.pods(&rules.daemon_set, &node.name);
-    let wanted = |node: &&Node| set.is_none_or(|set| belongs(set.placement.fit(node), pods(node)));
-    for node in state.nodes.values().filter(wanted) {
+    for node in state.nodes.values().filter(|node| could_want(state, set, node)) {
         let Some(rule) = rules.winner(&node.facts) else {
             preview.unplanned.push(&node.name);
             continue;
@@ -59,6 +58,21 @@ pub fn preview<'a>(
         }
     }
     preview
+}
+
+fn could_want(state: &State, set: Option<&DaemonSet>, node: &Node) -> bool {
+    set.is_none_or(|set| belongs(set.placement.fit(node), state.pods(&set.name, &node.name)))
+}
+
+/// [`Preview::won`] for rules that are stored.
+pub fn won(state: &State, rules: &DaemonRules) -> Vec<u32> {
+    let (set, mut won) = (state.daemon_sets.get(&rules.daemon_set), vec![0; rules.rules.len()]);
+    for (node, nodes) in state.cohorts() {
+        if let Some(rule) = rules.winner(&node.facts).filter(|_| could_want(state, set, node)) {
+            won[rule] += nodes;
+        }
+    }
+    won
 }
 
 /// The pods that a hotfix would replace.
@@ -91,7 +105,7 @@ pub fn transitions<'a>(state: &'a State, plan: &'a Plan) -> BTreeMap<Transition<
     let is_rollback = newest.meaning.rollback_to.is_some();
     let base = if is_rollback { plan.number() - 1 } else { plan.last_good() };
     let mut found = BTreeMap::<Transition<'a>, u32>::new();
-    for node in state.nodes.values() {
+    for (node, nodes) in state.cohorts() {
         let before = Some(plan.followed(&node.name)).filter(|&number| number != plan.number());
         // A rollback has nothing to do for the nodes that the version before it never reached.
         let is_untouched = is_rollback && before.is_none() && plan.entered(&node.name).is_none();
@@ -100,7 +114,7 @@ pub fn transitions<'a>(state: &'a State, plan: &'a Plan) -> BTreeMap<Transition<
             let from =
                 plan.planned(set, &node.name, &node.facts, before.unwrap_or(base)).revision();
             if let Some(to) = daemon.planned.revision().filter(|to| Some(*to) != from) {
-                *found.entry((set, from, to)).or_default() += 1;
+                *found.entry((set, from, to)).or_default() += nodes;
             }
         }
     }

@@ -57,6 +57,11 @@ impl Version {
         }
     }
 
+    /// As it was reported or written.
+    pub(crate) fn as_str(&self) -> &str {
+        &self.text
+    }
+
     fn runtime(&self) -> Option<&str> {
         self.text.get(..self.runtime?)
     }

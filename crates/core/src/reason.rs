@@ -4,6 +4,7 @@ use std::{fmt::Display, sync::Arc};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use strum::IntoStaticStr;
 
 use crate::{
     names::{BudgetName, ClaimId, DaemonSetRef, NodeName, PlanName},
@@ -12,7 +13,7 @@ use crate::{
 
 /// A variant's name is its stable code, its fields are the details, and its text is for people.
 #[allow(missing_docs, reason = "the text of each variant documents it")]
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error, IntoStaticStr)]
 #[serde(tag = "code", rename_all_fields = "camelCase")]
 pub enum Reason {
     // The cluster.

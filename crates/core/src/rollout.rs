@@ -149,7 +149,7 @@ pub struct Deleted {
 }
 
 /// A node's place in a rollout.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Place {
     /// The version that it follows.
     pub version: u32,

@@ -88,6 +88,16 @@ impl Requirement {
         }
     }
 
+    /// Its key, and the values that it tells from all others, unless it compares numbers.
+    pub(crate) fn named_values(&self) -> (&str, Option<&[String]>) {
+        let values = match &self.test {
+            Test::In(values) | Test::NotIn(values) => Some(&values[..]),
+            Test::Exists | Test::DoesNotExist => Some(&[][..]),
+            Test::Gt(_) | Test::Lt(_) => None,
+        };
+        (&self.key, values)
+    }
+
     pub(crate) fn accepts(&self, value: Option<&str>) -> bool {
         let among = |values: &[String]| values.iter().any(|v| Some(v.as_str()) == value);
         let number = || value.and_then(|value| value.parse::<i64>().ok());

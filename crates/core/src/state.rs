@@ -14,6 +14,7 @@ use crate::{
     census::{Census, count_alike},
     claim::Claim,
     conceal::concealed,
+    fleet::LabelUse,
     guard::{Guard, GuardState},
     names::{ClaimId, DaemonSetRef, NodeName, PlanName, RevisionId, Uid},
     observed::{Contact, DaemonSet, Node, Pod, Workload},
@@ -148,6 +149,7 @@ pub struct State {
     /// The pods that are lent or pull images, which must never be forgotten.
     helpers: BTreeMap<Uid, Pod>,
     pub(crate) census: Census,
+    pub(crate) label_use: LabelUse,
     synced: Synced,
     /// The key of each template that has been read, and the revision that it is.
     pub templates: BTreeMap<DaemonSetRef, (Arc<str>, RevisionId)>,
@@ -333,6 +335,7 @@ impl State {
             Watched::Lost => self.synced.nodes = false,
             Watched::Listed(nodes) => {
                 self.nodes = nodes.into_iter().map(|node| (node.name.clone(), node)).collect();
+                self.label_use = LabelUse::count(self.nodes.values());
                 self.synced.nodes = true;
                 self.take_census();
             }

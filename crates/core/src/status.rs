@@ -105,6 +105,11 @@ impl Status {
         self.cluster.iter().any(Reason::is_lack_of_sync)
     }
 
+    /// How a rollout stands, if that is fresh enough to act on.
+    pub fn fresh_rollout(&self, name: &str) -> Option<&RolloutStatus> {
+        self.rollouts.get(name).filter(|_| !self.is_stale())
+    }
+
     /// Goes on showing how things `last` stood, but offers no node on the strength of that.
     pub fn carry_over(&mut self, last: &Self) {
         (self.rollouts, self.gated) = (last.rollouts.clone(), last.gated.clone());

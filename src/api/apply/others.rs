@@ -1,5 +1,7 @@
 //! Hotfixes, node upgrades and budgets.
 
+use std::collections::BTreeSet;
+
 use lockstep_core::{
     hand_over::Strategy,
     observed::Node,
@@ -48,8 +50,11 @@ impl Draft<'_> {
             change.daemon_set != *hotfix.daemon_set
                 || !state.nodes.get(&*change.node).is_some_and(is_selected)
         });
+        let mut checked = BTreeSet::new();
         for pod in hotfixed(state, &hotfix, &found.catalog) {
-            if let Some(old) = found.catalog.of(pod).filter(|_| strategy == Strategy::Surge) {
+            if strategy == Strategy::Surge
+                && let Some(old) = found.catalog.of(pod).filter(|old| checked.insert(&old.id))
+            {
                 check_ports(&hotfix.daemon_set, old, revision, &at.field("revision"))?;
             }
             self.note_change(pod, &rule, strategy, &found.catalog, revision);

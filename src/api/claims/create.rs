@@ -71,7 +71,7 @@ pub async fn next(
     let is_over = |state: &State, status: &Status| {
         let ended = |state| matches!(state, RolloutState::Finished | RolloutState::Failed);
         !state.stored.upgrades.contains_key(name)
-            || status.rollouts.get(name).is_some_and(|r| ended(r.state)) && !status.is_stale()
+            || status.fresh_rollout(name).is_some_and(|r| ended(r.state))
     };
     loop {
         let turn = site.picking.lock().await;

@@ -44,9 +44,9 @@ pub(super) fn nodes(site: &Site, only: &str, last: Option<&Frame<Node>>) -> Opti
             let survey = Survey::new(state, status);
             let bound = if only.is_empty() { Unbounded } else { Included(only) };
             let rest = (after.as_deref().map_or(bound, Excluded), bound);
-            let nodes = state.nodes.range::<str, _>(rest).take(AT_ONCE).map(|(name, node)| {
-                let (facts, glance) = (node.facts.clone(), survey.glance(node));
-                (Node { name: name.clone(), facts, glance }, show::node(node, &survey))
+            let nodes = survey.nodes(rest).take(AT_ONCE).map(|seen| {
+                let (name, facts) = (seen.node.name.clone(), seen.node.facts.clone());
+                (Node { name, facts, glance: seen.glance() }, show::node(&seen, &survey))
             });
             nodes.collect()
         });

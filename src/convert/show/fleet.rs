@@ -1,20 +1,15 @@
 //! Nodes: one in full, and all of them as a map.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use lockstep_core::{
-    State,
     daemon::Daemon,
-    fleet::{NodeState, Survey},
-    observed::Node,
+    fleet::{self, NodeState, Seen, Survey},
     plan::Planned,
 };
 use lockstep_proto::v1;
 
 use super::{claim, reason};
-
-/// A label with more values than this makes no useful groups.
-const MOST_GROUPS: usize = 100;
 
 /// A node's state.
 pub fn node_state(state: NodeState) -> v1::NodeState {
@@ -33,8 +28,8 @@ pub fn node_state(state: NodeState) -> v1::NodeState {
 }
 
 /// A node, with its daemons, its claims and what it waits for.
-pub fn node(node: &Node, survey: &Survey<'_>) -> v1::Node {
-    let (facts, daemons) = (&node.facts, survey.state.all_daemons(node).collect::<Vec<_>>());
+pub fn node(seen: &Seen<'_>, survey: &Survey<'_>) -> v1::Node {
+    let (node, facts) = (seen.node, &seen.node.facts);
     v1::Node {
         name: node.name.to_string(),
         ready: node.ready,
@@ -44,14 +39,14 @@ pub fn node(node: &Node, survey: &Survey<'_>) -> v1::Node {
         kernel_version: facts.kernel_version.to_string(),
         container_runtime_version: facts.container_runtime_version.to_string(),
         os_image: facts.os_image.clone(),
-        daemons: daemons.iter().map(daemon).collect(),
-        claims: survey.claims(node).iter().map(|open| claim(open, survey.status)).collect(),
-        reasons: survey.reasons(node).map(|wait| reason(&wait)).collect(),
-        state: node_state(survey.node_state_with(node, &daemons)).into(),
+        daemons: survey.state.all_daemons(node).map(daemon).collect(),
+        claims: seen.claims.iter().map(|open| claim(open, survey.status)).collect(),
+        reasons: seen.reasons().map(|wait| reason(&wait)).collect(),
+        state: node_state(seen.state()).into(),
     }
 }
 
-fn daemon(daemon: &Daemon<'_>) -> v1::Daemon {
+fn daemon(daemon: Daemon<'_>) -> v1::Daemon {
     let (pod, (running, revision)) = (daemon.pod(), daemon.running().unwrap_or_default());
     v1::Daemon {
         daemon_set: daemon.set.name.to_string(),
@@ -70,41 +65,37 @@ fn daemon(daemon: &Daemon<'_>) -> v1::Daemon {
     }
 }
 
-/// Every node by the value of the label `group_by`, with what it runs of `daemon_set`.
-pub fn node_map(survey: &Survey<'_>, group_by: &str, daemon_set: &str) -> v1::NodeMap {
-    let mut groups: BTreeMap<&str, Vec<_>> = BTreeMap::new();
-    for node in survey.state.nodes.values() {
-        let daemons: Vec<_> = survey.state.all_daemons(node).collect();
-        let chosen = daemons.iter().find(|daemon| *daemon.set.name == *daemon_set);
-        let group = node.facts.labels.get(group_by).map_or("", String::as_str);
-        groups.entry(group).or_default().push(v1::MapNode {
-            name: node.name.to_string(),
-            state: node_state(survey.node_state_with(node, &daemons)).into(),
-            revision: chosen.and_then(Daemon::running).unwrap_or_default().0.into(),
-        });
+/// The nodes by the value of the label `group_by`, with what they run of `daemon_set`.
+pub fn node_map(
+    survey: &Survey<'_>,
+    group_by: &str,
+    daemon_set: &str,
+    lists_nodes: bool,
+) -> v1::NodeMap {
+    let mut groups: BTreeMap<&str, (BTreeMap<_, u32>, Vec<_>)> = BTreeMap::new();
+    for seen in survey.nodes(fleet::ALL) {
+        let (state, revision) = (seen.state(), seen.revision(daemon_set));
+        let group = seen.node.facts.labels.get(group_by).map_or("", String::as_str);
+        let (counts, nodes) = groups.entry(group).or_default();
+        nodes.extend(lists_nodes.then(|| v1::MapNode {
+            name: seen.node.name.to_string(),
+            state: node_state(state).into(),
+            revision: revision.as_deref().unwrap_or_default().into(),
+        }));
+        *counts.entry((state, revision)).or_default() += 1;
     }
-    let groups = groups.into_iter().map(|(name, nodes)| v1::MapGroup { name: name.into(), nodes });
+    let groups = groups.into_iter().map(|(name, (counts, nodes))| {
+        let counts = counts.into_iter().map(|((state, revision), nodes)| v1::MapCount {
+            state: node_state(state).into(),
+            revision: revision.as_deref().unwrap_or_default().into(),
+            nodes,
+        });
+        v1::MapGroup { name: name.into(), nodes, counts: counts.collect() }
+    });
     v1::NodeMap {
         group_by: group_by.into(),
         daemon_set: daemon_set.into(),
         groups: groups.collect(),
-        group_labels: group_labels(survey.state),
+        group_labels: survey.state.grouping_labels().map(Into::into).collect(),
     }
-}
-
-fn group_labels(state: &State) -> Vec<String> {
-    let mut labels: BTreeMap<&str, (usize, BTreeSet<&str>)> = BTreeMap::new();
-    for (key, value) in state.nodes.values().flat_map(|node| &node.facts.labels) {
-        let (nodes, values) = labels.entry(key).or_default();
-        *nodes += 1;
-        if values.len() <= MOST_GROUPS {
-            values.insert(value);
-        }
-    }
-    let all = state.nodes.len();
-    labels.retain(|_, (nodes, values)| {
-        let groups = values.len() + usize::from(*nodes < all);
-        (2..=MOST_GROUPS).contains(&groups) && groups < all
-    });
-    labels.into_keys().map(Into::into).collect()
 }

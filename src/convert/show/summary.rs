@@ -12,7 +12,7 @@ use lockstep_core::{
     budget::Budget,
     claim::Claim,
     daemon::Daemon,
-    fleet::{NodeState, Survey},
+    fleet::{self, NodeState, Survey},
     ledger::Ledger,
     names::DaemonSetRef,
     observed::Node,
@@ -35,7 +35,7 @@ pub fn hindrances(state: &State, status: &Status) -> Vec<v1::Reason> {
     reasons(status.cluster.iter().chain(&state.stored.frozen()))
 }
 
-/// The summary of the cluster with this name. It visits each node once.
+/// The summary of the cluster with this name.
 pub fn summary(cluster: &str, state: &State, status: &Status) -> v1::Summary {
     if !state.was_synced() {
         let reasons = reasons(status.cluster.first().or(Some(&lockstep_core::Reason::NotSynced)));
@@ -50,12 +50,15 @@ pub fn summary(cluster: &str, state: &State, status: &Status) -> v1::Summary {
         let tally = || Tally { plan: plan.name(), ..Tally::default() };
         sets.extend(plan.members.keys().map(|set| (set, tally())));
     }
-    for node in state.nodes.values() {
-        let daemons: Vec<_> = state.all_daemons(node).collect();
-        *states.entry(survey.node_state_with(node, &daemons)).or_default() += 1;
-        *kubelets.entry(&node.facts.kubelet_version).or_default() += 1;
-        causes.count(node, survey.causes(node));
-        daemons.iter().for_each(|daemon| sets.entry(&daemon.set.name).or_default().count(daemon));
+    for seen in survey.nodes(fleet::ALL) {
+        *states.entry(seen.state()).or_default() += 1;
+        causes.count(seen.node, seen.causes());
+    }
+    for (node, nodes) in state.cohorts() {
+        *kubelets.entry(&node.facts.kubelet_version).or_default() += nodes;
+        for daemon in state.all_daemons(node) {
+            sets.entry(&daemon.set.name).or_default().count(&daemon, nodes);
+        }
     }
 
     let mut claims: Vec<&Claim> = state.stored.claims.values().collect();
@@ -123,23 +126,23 @@ struct Tally<'a> {
 }
 
 impl<'a> Tally<'a> {
-    fn count(&mut self, daemon: &Daemon<'a>) {
+    fn count(&mut self, daemon: &Daemon<'a>, nodes: u32) {
         let (name, revision) = daemon.running().unwrap_or_default();
         let planned = daemon.planned_revision();
         if let Some(planned) = planned {
-            self.row(planned.name(), Some(planned)).1.planned += 1;
+            self.row(planned.name(), Some(planned)).1.planned += nodes;
         }
         let (key, row) = self.row(name, revision);
-        row.nodes += 1;
-        row.ready += u32::from(daemon.pod().is_some_and(|pod| pod.is_ready()));
+        row.nodes += nodes;
+        row.ready += nodes * u32::from(daemon.pod().is_some_and(|pod| pod.is_ready()));
         let kubelet = &daemon.node.facts.kubelet_version;
         let cell = self.skew.entry((kubelet, key)).or_insert_with(|| v1::SkewCell {
             kubelet_version: kubelet.to_string(),
             revision: name.into(),
             ..Default::default()
         });
-        cell.nodes += 1;
-        cell.off_plan += u32::from(planned.is_none_or(|planned| planned.name() != name));
+        cell.nodes += nodes;
+        cell.off_plan += nodes * u32::from(planned.is_none_or(|planned| planned.name() != name));
     }
 
     fn row(

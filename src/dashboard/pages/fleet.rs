@@ -9,7 +9,7 @@ use crate::dashboard::{
     link::Links,
     parts::{
         attention, bar, budgets, card, count, empty,
-        map::map,
+        map::{MOST_TILES, map},
         marks::{Mark, Marked},
         number, rollouts, skew, table,
     },
@@ -114,6 +114,7 @@ async fn cluster(visit: &Visit, summary: &v1::Summary) -> Result<Markup, Problem
         cluster: visit.cluster.clone(),
         group_by: visit.param("group").into(),
         daemon_set: visit.param("daemonSet").into(),
+        node_limit: MOST_TILES,
     };
     let nodes =
         visit.read(visit.session.fleet().get_node_map(request)).await?.map.unwrap_or_default();

@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// With more nodes than this, names would be too many to read.
-const MOST_TILES: usize = 90;
+pub const MOST_TILES: u32 = 90;
 /// The side of a dot's square, in the units of the marks.
 const CELL: usize = 12;
 
@@ -35,16 +35,20 @@ enum Test {
 }
 
 impl Kind {
-    fn has(&self, node: &v1::MapNode) -> bool {
+    fn has(&self, state: NodeState, revision: &str) -> bool {
         match &self.test {
-            Test::State(state) => node.state() == *state,
-            Test::Revision(revision) => node.revision == *revision,
+            Test::State(wanted) => state == *wanted,
+            Test::Revision(wanted) => revision == wanted,
         }
     }
 
-    fn count(&self, nodes: &[v1::MapNode]) -> u32 {
-        nodes.iter().filter(|node| self.has(node)).count() as u32
+    fn count(&self, group: &v1::MapGroup) -> u32 {
+        group.counts.iter().filter(|it| self.has(it.state(), &it.revision)).map(|it| it.nodes).sum()
     }
+}
+
+fn size(group: &v1::MapGroup) -> u32 {
+    group.counts.iter().map(|it| it.nodes).sum()
 }
 
 struct Map<'a> {
@@ -63,7 +67,7 @@ pub fn map(here: &Link, map: &v1::NodeMap, summary: &v1::Summary) -> Markup {
     let mut view =
         Map { here, links: Links(&summary.cluster), map, set, by_revision, kinds: Vec::new() };
     view.kinds = if by_revision { view.revisions() } else { view.states() };
-    let total: usize = map.groups.iter().map(|group| group.nodes.len()).sum();
+    let total: u32 = map.groups.iter().map(size).sum();
     let body = html! {
         @if total == 0 { (empty("Lockstep has seen no node in this cluster.")) }
         @else {
@@ -78,7 +82,7 @@ pub fn map(here: &Link, map: &v1::NodeMap, summary: &v1::Summary) -> Markup {
             @if total > MOST_TILES { (view.patterns()) }
         }
     };
-    card("map", &count(total as u32, "node"), view.tools(summary), body)
+    card("map", &count(total, "node"), view.tools(summary), body)
 }
 
 impl Map<'_> {
@@ -93,9 +97,9 @@ impl Map<'_> {
 
     fn revisions(&self) -> Vec<Kind> {
         let known = self.set.iter().flat_map(|set| &set.revisions).map(|known| &known.revision);
-        let nodes = self.map.groups.iter().flat_map(|group| &group.nodes);
+        let counts = self.map.groups.iter().flat_map(|group| &group.counts);
         let mut names = Vec::new();
-        for name in known.chain(nodes.map(|node| &node.revision)) {
+        for name in known.chain(counts.map(|count| &count.revision)) {
             if !names.contains(&name) {
                 names.push(name);
             }
@@ -129,7 +133,7 @@ impl Map<'_> {
     }
 
     fn legend(&self) -> Markup {
-        let total = |kind: &Kind| self.map.groups.iter().map(|g| kind.count(&g.nodes)).sum::<u32>();
+        let total = |kind: &Kind| self.map.groups.iter().map(|g| kind.count(g)).sum::<u32>();
         let present = self.kinds.iter().map(|kind| (kind, total(kind))).filter(|(_, n)| *n > 0);
         html! {
             ul.legend {
@@ -155,14 +159,15 @@ impl Map<'_> {
         html! {
             h3 {
                 a.plain href=(list) { @if group.name.is_empty() { "No such label" } @else { (group.name) } }
-                " " span.quiet { (count(group.nodes.len() as u32, "node")) }
+                " " span.quiet { (count(size(group), "node")) }
             }
         }
     }
 
     fn tiles(&self, group: &v1::MapGroup) -> Markup {
-        let kinds =
-            group.nodes.iter().filter_map(|n| Some((n, self.kinds.iter().find(|k| k.has(n))?)));
+        let kind =
+            |node: &v1::MapNode| self.kinds.iter().find(|k| k.has(node.state(), &node.revision));
+        let kinds = group.nodes.iter().filter_map(|node| Some((node, kind(node)?)));
         html! {
             .tiles {
                 @for (node, kind) in kinds {
@@ -179,12 +184,12 @@ impl Map<'_> {
 
     fn dots(&self, group: &v1::MapGroup) -> Markup {
         // The same in all groups, so that their areas compare.
-        let largest = self.map.groups.iter().map(|group| group.nodes.len()).max().unwrap_or(0);
+        let largest = self.map.groups.iter().map(size).max().unwrap_or(0) as usize;
         let columns = (largest / 10).clamp(50, 100).next_multiple_of(10);
-        let counts = self.kinds.iter().map(|kind| kind.count(&group.nodes) as usize);
+        let counts = self.kinds.iter().map(|kind| kind.count(group) as usize);
         let runs = counts.scan(0, |end, nodes| Some(std::mem::replace(end, *end + nodes)..*end));
         let runs = self.kinds.iter().enumerate().zip(runs).filter(|(_, run)| !run.is_empty());
-        let (width, height) = (columns * CELL, group.nodes.len().div_ceil(columns) * CELL);
+        let (width, height) = (columns * CELL, (size(group) as usize).div_ceil(columns) * CELL);
         html! {
             svg.dots viewBox={ "0 0 " (width) " " (height) } role="group" aria-label=(self.selector(group)) {
                 @for ((index, kind), run) in runs {
@@ -252,12 +257,11 @@ mod tests {
 
     #[test]
     fn five_thousand_nodes_make_a_small_map_that_loses_none() {
-        let node = |number| v1::MapNode {
-            name: format!("n{number}"),
-            state: if number == 4321 { NodeState::Failing } else { NodeState::UpToDate }.into(),
-            ..Default::default()
-        };
-        let group = v1::MapGroup { name: "edge".into(), nodes: (0..5000).map(node).collect() };
+        let counts =
+            [(NodeState::Failing, 1), (NodeState::UpToDate, 4999)].map(|(state, nodes)| {
+                v1::MapCount { state: state.into(), nodes, ..Default::default() }
+            });
+        let group = v1::MapGroup { name: "edge".into(), nodes: vec![], counts: counts.into() };
         let nodes =
             v1::NodeMap { group_by: "pool".into(), groups: vec![group], ..Default::default() };
         let drawn = map(&Link::to("/"), &nodes, &Default::default()).0;

@@ -34,6 +34,10 @@ use crate::guarantees::{self, History, Violation};
 /// A claim with no target settles on the next heartbeat, so this bounds that wait.
 const HEARTBEAT: Duration = Duration::from_millis(500);
 
+/// As tests have it: quick, and sparing of the cores that they share.
+pub const CONTROL_PLANE: ControlPlaneOptions =
+    ControlPlaneOptions { lift_rate_limits: true, node_monitor_grace_period: None, frugal: true };
+
 /// What a script acts on. Only this module makes one, so no script escapes the checkers.
 pub struct Scenario {
     pub lockstep: Service,
@@ -99,10 +103,8 @@ fn run(setup: Setup, script: impl AsyncFnOnce(&mut Scenario), judge: impl FnOnce
 
 impl Scenario {
     async fn start(setup: Setup) -> Self {
-        let options = ControlPlaneOptions {
-            lift_rate_limits: true,
-            node_monitor_grace_period: setup.node_monitor_grace_period,
-        };
+        let Setup { node_monitor_grace_period, .. } = setup;
+        let options = ControlPlaneOptions { node_monitor_grace_period, ..CONTROL_PLANE };
         let (mut cluster, postgres) = tokio::join!(Cluster::start(options), Postgres::temporary());
         let postgres = postgres.unwrap();
         if setup.spare_api_server {

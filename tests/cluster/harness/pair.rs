@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use lockstep_proto::v1::{GetRolloutRequest, Reason, Rollout};
-use lockstep_sandbox::{ControlPlaneOptions, Kubelets, Postgres};
+use lockstep_sandbox::{Kubelets, Postgres};
 use serde_json::{Value, json};
 
 use super::cluster::Cluster;
@@ -12,7 +12,7 @@ use super::objects::Pod;
 use super::recorder::Recorder;
 use super::service::Service;
 use super::wait::{pick, until};
-use super::{HEARTBEAT, on_a_free_core};
+use super::{CONTROL_PLANE, HEARTBEAT, on_a_free_core};
 use crate::guarantees::{self, Change, History, Planned};
 
 pub const STAGING: &str = "staging";
@@ -74,8 +74,7 @@ fn merge_kubeconfigs(sides: [&Side; 2], into: &Path) {
 
 impl Side {
     async fn start(name: &'static str) -> Self {
-        let options = ControlPlaneOptions { lift_rate_limits: true, ..Default::default() };
-        let mut cluster = Cluster::start(options).await;
+        let mut cluster = Cluster::start(CONTROL_PLANE).await;
         if name == STAGING {
             cluster.use_spare_api_server().await;
         }

@@ -1,10 +1,11 @@
 //! Picking nodes out of a fleet.
 
-use super::{NodeState, Survey, code};
+use std::sync::Arc;
+
+use super::{NodeState, Running, Seen};
 use crate::{
     Invalid,
     names::{DaemonSetRef, NodeName, PlanName},
-    observed::Node,
     selector::{Facts, NodeSelector, Requirement, label_key, label_value},
 };
 
@@ -14,23 +15,17 @@ const LONGEST_SELECTOR: usize = 4096;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Glance {
     state: NodeState,
-    codes: Vec<String>,
-    /// Each daemon, with the name of the revision that it runs.
-    daemons: Vec<(PlanName, DaemonSetRef, Option<String>)>,
+    codes: Vec<&'static str>,
+    daemons: Arc<[Running]>,
 }
 
-impl Survey<'_> {
-    /// What filters test of `node`.
-    pub fn glance(&self, node: &Node) -> Glance {
-        let daemons: Vec<_> = self.state.all_daemons(node).collect();
-        let runs = daemons.iter().map(|daemon| {
-            let revision = daemon.running().map(|(name, _)| name.to_owned());
-            (daemon.plan.name().clone(), daemon.set.name.clone(), revision)
-        });
+impl Seen<'_> {
+    /// What filters test of it.
+    pub fn glance(&self) -> Glance {
         Glance {
-            state: self.node_state_with(node, &daemons),
-            codes: self.causes(node).map(|reason| code(&reason)).collect(),
-            daemons: runs.collect(),
+            state: self.state(),
+            codes: self.causes().map(|reason| (&*reason).into()).collect(),
+            daemons: self.portrait.daemons.clone(),
         }
     }
 }
@@ -72,10 +67,10 @@ impl NodeFilter {
         }
         let glance = glance();
         let Glance { state, codes, daemons } = glance.borrow();
-        let is_wanted = |(plan, set, revision): &(PlanName, DaemonSetRef, Option<String>)| {
+        let is_wanted = |Running { plan, daemon_set, revision }: &Running| {
             self.plan.as_ref().is_none_or(|wanted| wanted == plan)
-                && self.daemon_set.as_ref().is_none_or(|wanted| wanted == set)
-                && (self.revision.is_none() || self.revision == *revision)
+                && self.daemon_set.as_ref().is_none_or(|wanted| wanted == daemon_set)
+                && (self.revision.is_none() || self.revision.as_deref() == revision.as_deref())
         };
         let has_code = |wanted: &String| codes.iter().any(|code| code.eq_ignore_ascii_case(wanted));
         (self.states.is_empty() || self.states.contains(state))

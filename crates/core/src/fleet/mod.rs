@@ -1,21 +1,33 @@
 //! How each node stands. Summaries, maps, lists and metrics all take that from here.
 
+mod cohorts;
 mod filter;
+mod labels;
 
-use std::{borrow::Cow, collections::BTreeMap};
+use std::{
+    borrow::Cow,
+    collections::{BTreeMap, HashMap},
+    ops::Bound,
+    sync::Arc,
+};
 
+pub(crate) use cohorts::Cohorts;
 pub use filter::{Glance, NodeFilter, label_selector};
+pub(crate) use labels::LabelUse;
 
 use crate::{
     Reason, State,
     claim::Claim,
     daemon::Daemon,
-    names::{ABANDONED_ANNOTATION, NodeName},
+    names::{ABANDONED_ANNOTATION, DaemonSetRef, NodeName, PlanName},
     observed::{Health, Node, Pod},
     plan::{Charge, Planned},
     revision::Revision,
     status::Status,
 };
+
+/// The range of every name.
+pub const ALL: (Bound<&str>, Bound<&str>) = (Bound::Unbounded, Bound::Unbounded);
 
 /// How a node stands, in one word. It is in the first of these that fits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -79,73 +91,143 @@ impl<'a> Survey<'a> {
         Self { state, status, claims }
     }
 
-    /// The open claims on `node`, oldest first.
-    pub fn claims(&self, node: &Node) -> &[&'a Claim] {
-        self.claims.get(&node.name).map_or(&[], Vec::as_slice)
+    /// How one node stands.
+    pub fn node(&'a self, node: &'a Node) -> Seen<'a> {
+        self.see(node, Portrait::of(self.state, node))
     }
 
-    /// What the plans and node upgrades wait for on `node`, and what it was left with.
-    pub fn reasons(&self, node: &Node) -> impl Iterator<Item = Cow<'a, Reason>> {
-        let abandoned = node.annotations.get(ABANDONED_ANNOTATION).cloned();
+    /// How the nodes with these names stand, in order. It looks at one node of each cohort.
+    pub fn nodes(
+        &'a self,
+        names: (Bound<&str>, Bound<&str>),
+    ) -> impl Iterator<Item = Seen<'a>> + use<'a> {
+        let mut portraits = HashMap::new();
+        self.state.nodes_with_cohorts(names).map(move |(node, cohort)| {
+            let portrait =
+                portraits.entry(cohort).or_insert_with(|| Portrait::of(self.state, node));
+            self.see(node, portrait.clone())
+        })
+    }
+
+    fn see(&'a self, node: &'a Node, portrait: Portrait) -> Seen<'a> {
+        let rollouts = self.status.rollouts.values();
+        Seen {
+            node,
+            claims: self.claims.get(&node.name).map_or(&[], Vec::as_slice),
+            waits: rollouts.filter_map(|rollout| rollout.waits.get(&node.name)).collect(),
+            gated: self.status.gated.get(&node.name),
+            portrait,
+            status: self.status,
+        }
+    }
+}
+
+/// One daemon of a node.
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Running {
+    plan: PlanName,
+    daemon_set: DaemonSetRef,
+    /// The name of the revision that it runs.
+    revision: Option<Arc<str>>,
+}
+
+/// What the nodes of a cohort have in common.
+#[derive(Clone, Debug)]
+struct Portrait {
+    /// Their state, claims and the last pass apart.
+    state: NodeState,
+    daemons: Arc<[Running]>,
+}
+
+impl Portrait {
+    fn of(state: &State, node: &Node) -> Self {
+        let daemons: Vec<_> = state.all_daemons(node).collect();
+        let running = daemons.iter().map(|daemon| Running {
+            plan: daemon.plan.name().clone(),
+            daemon_set: daemon.set.name.clone(),
+            revision: daemon.running().map(|(name, _)| name.into()),
+        });
+        Self { state: own_state(state, node, &daemons), daemons: running.collect() }
+    }
+}
+
+fn own_state(state: &State, node: &Node, daemons: &[Daemon<'_>]) -> NodeState {
+    let plans = || state.stored.plans.values();
+    let has_pod = |test: fn(&Health) -> bool| {
+        daemons.iter().flat_map(|daemon| daemon.pods).any(|pod| test(&pod.health))
+    };
+    let is_away = node.absence().is_some()
+        || plans().any(|plan| plan.newest.spec.rollout.absence(node).is_some());
+    let mut slots = plans().filter_map(|plan| plan.slots.get(&node.name));
+    if is_away {
+        NodeState::Maintenance
+    // A pod that a rollout is replacing may be failing, and the very thing that it mends.
+    } else if slots.any(|slot| slot.charge != Charge::Aside) {
+        NodeState::Updating
+    } else if node.ready && has_pod(|health| matches!(health, Health::Failing(_))) {
+        NodeState::Failing
+    } else if node.cordoned {
+        NodeState::Maintenance
+    } else if !node.ready {
+        NodeState::NotReady
+    } else if daemons.iter().any(|daemon| matches!(daemon.planned, Planned::Unplanned)) {
+        NodeState::Unplanned
+    } else if has_pod(|health| *health == Health::Gated) {
+        NodeState::Gated
+    } else if daemons.iter().any(|daemon| !daemon.pods.iter().any(Pod::is_ready)) {
+        NodeState::Degraded
+    } else {
+        NodeState::UpToDate
+    }
+}
+
+/// One node, with what claims and the last pass say of it.
+#[derive(Debug)]
+pub struct Seen<'a> {
+    /// The node.
+    pub node: &'a Node,
+    /// The open claims on it, oldest first.
+    pub claims: &'a [&'a Claim],
+    waits: Vec<&'a Reason>,
+    gated: Option<&'a Reason>,
+    portrait: Portrait,
+    status: &'a Status,
+}
+
+impl<'a> Seen<'a> {
+    /// How it stands.
+    pub fn state(&self) -> NodeState {
+        if self.waits.iter().any(|wait| wait.is_failure()) {
+            NodeState::Failing
+        } else if self.claims.iter().any(|claim| claim.grant().is_some()) {
+            NodeState::Claimed
+        } else if self.gated.is_some() {
+            self.portrait.state.min(NodeState::Gated)
+        } else if !self.waits.is_empty() || !self.claims.is_empty() {
+            self.portrait.state.min(NodeState::Waiting)
+        } else {
+            self.portrait.state
+        }
+    }
+
+    /// What the plans and node upgrades wait for on it, and what it was left with.
+    pub fn reasons(&self) -> impl Iterator<Item = Cow<'a, Reason>> {
+        let abandoned = self.node.annotations.get(ABANDONED_ANNOTATION).cloned();
         let left_cordoned = abandoned.map(|claim| Cow::Owned(Reason::LeftCordoned { claim }));
-        let gated = self.status.gated.get(&node.name).map(Cow::Borrowed);
-        self.waits(node).map(Cow::Borrowed).chain(left_cordoned).chain(gated)
+        let waits = self.waits.iter().copied().map(Cow::Borrowed);
+        waits.chain(left_cordoned).chain(self.gated.map(Cow::Borrowed))
     }
 
     /// Those, and what its claims wait for.
-    pub fn causes(&self, node: &Node) -> impl Iterator<Item = Cow<'a, Reason>> {
-        let of_claims = self.claims(node).iter().filter_map(|c| self.status.claims.get(&c.id));
-        self.reasons(node).chain(of_claims.flatten().map(Cow::Borrowed))
+    pub fn causes(&self) -> impl Iterator<Item = Cow<'a, Reason>> {
+        let of_claims = self.claims.iter().filter_map(|claim| self.status.claims.get(&claim.id));
+        self.reasons().chain(of_claims.flatten().map(Cow::Borrowed))
     }
 
-    fn waits(&self, node: &Node) -> impl Iterator<Item = &'a Reason> {
-        self.status.rollouts.values().filter_map(|rollout| rollout.waits.get(&node.name))
-    }
-
-    /// How `node` stands.
-    pub fn node_state(&self, node: &Node) -> NodeState {
-        self.node_state_with(node, &self.state.all_daemons(node).collect::<Vec<_>>())
-    }
-
-    /// The same, for a caller that has all of its daemons at hand.
-    pub fn node_state_with(&self, node: &Node, daemons: &[Daemon<'_>]) -> NodeState {
-        let plans = || self.state.stored.plans.values();
-        let has_pod = |test: fn(&Health) -> bool| {
-            daemons.iter().flat_map(|daemon| daemon.pods).any(|pod| test(&pod.health))
-        };
-        let is_claimed = self.claims(node).iter().any(|claim| claim.grant().is_some());
-        let is_away = node.absence().is_some()
-            || plans().any(|plan| plan.newest.spec.rollout.absence(node).is_some());
-        let is_updating = || {
-            let mut slots = plans().filter_map(|plan| plan.slots.get(&node.name));
-            slots.any(|slot| slot.charge != Charge::Aside)
-        };
-        // A pod that a rollout is replacing may be the very thing that it mends.
-        let is_left_failing = || {
-            let is_in_service = node.ready && !is_claimed && !is_away;
-            is_in_service && !is_updating() && has_pod(|h| matches!(h, Health::Failing(_)))
-        };
-        if self.waits(node).any(Reason::is_failure) || is_left_failing() {
-            NodeState::Failing
-        } else if is_claimed {
-            NodeState::Claimed
-        } else if !is_away && is_updating() {
-            NodeState::Updating
-        } else if is_away || node.cordoned {
-            NodeState::Maintenance
-        } else if !node.ready {
-            NodeState::NotReady
-        } else if daemons.iter().any(|daemon| matches!(daemon.planned, Planned::Unplanned)) {
-            NodeState::Unplanned
-        } else if self.status.gated.contains_key(&node.name) || has_pod(|h| *h == Health::Gated) {
-            NodeState::Gated
-        } else if daemons.iter().any(|daemon| !daemon.pods.iter().any(Pod::is_ready)) {
-            NodeState::Degraded
-        } else if self.waits(node).next().is_some() || !self.claims(node).is_empty() {
-            NodeState::Waiting
-        } else {
-            NodeState::UpToDate
-        }
+    /// The name of the revision that it runs of a DaemonSet.
+    pub fn revision(&self, daemon_set: &str) -> Option<Arc<str>> {
+        let mut daemons = self.portrait.daemons.iter();
+        daemons.find(|daemon| *daemon.daemon_set == *daemon_set)?.revision.clone()
     }
 }
 
@@ -167,11 +249,4 @@ impl<'a> Daemon<'a> {
     pub fn planned_revision(&self) -> Option<&'a Revision> {
         self.catalog.get(self.planned.revision()?)
     }
-}
-
-/// The stable code of a reason, which is its variant's name.
-pub fn code(reason: &Reason) -> String {
-    let mut code = format!("{reason:?}");
-    code.truncate(code.find(' ').unwrap_or(code.len()));
-    code
 }

@@ -8,7 +8,7 @@ use crate::{
 };
 
 /// What is recorded of one node in a plan.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Follow {
     /// The version that it follows, and how it came to.
     pub place: Place,

@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// What a slot costs, and what it allows. Only the last two may take down a ready pod.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Charge {
     /// The node failed, and was set aside.
     Aside,

@@ -21,6 +21,7 @@ mod hand_overs;
 mod histories;
 mod oracle;
 mod people;
+mod reports;
 mod sabotage;
 mod service;
 mod specs;

@@ -7,7 +7,7 @@ use lockstep_core::{
     Decision, Event, Reason, State, action::Action, decide, status::Status, write::Write,
 };
 
-use crate::{Sim, executor::Task};
+use crate::{Sim, executor::Task, reports::check_reports};
 
 /// A pass that writes for longer than this would never stop.
 const MOST_ROUNDS: usize = 40;
@@ -103,8 +103,10 @@ impl Sim {
             let state = &self.service.as_ref().unwrap().state;
             let decision = decide(state, self.now);
             if is_sampled {
-                let thorough = decide(&state.with_no_node_calm(), self.now);
+                let afresh = state.with_no_node_calm();
+                let thorough = decide(&afresh, self.now);
                 assert_eq!(decision, thorough, "determinism, with the census and without");
+                check_reports(state, &afresh, &decision.status);
             }
             if decision.writes.is_empty() && decision.notes.is_empty() {
                 return self.conclude(decision);

@@ -20,7 +20,8 @@ pub struct Cluster {
 
 impl Cluster {
     pub async fn start(node_monitor_grace_period: Option<Duration>) -> Self {
-        let options = ControlPlaneOptions { lift_rate_limits: true, node_monitor_grace_period };
+        let options =
+            ControlPlaneOptions { lift_rate_limits: true, node_monitor_grace_period, frugal: true };
         let plane = ControlPlane::start(options).await.unwrap();
         Self {
             kubelets: Kubelets::start(plane.client()).await.unwrap(),

@@ -5,18 +5,18 @@ use std::{fs, path::Path};
 use k8s_openapi::api::core::v1::ServiceAccount;
 use kube::{Api, config::Kubeconfig};
 use lockstep_proto::{Client, Options, v1};
-use lockstep_sandbox::{ControlPlaneOptions, Kubelets};
+use lockstep_sandbox::Kubelets;
 use prost_reflect::{DescriptorPool, DynamicMessage};
 use tonic::transport::Channel;
 
 use super::{cli_as, create, refusal_of};
-use crate::harness::{browser::Browser, cluster::Cluster};
+use crate::harness::{CONTROL_PLANE, browser::Browser, cluster::Cluster};
 use crate::scenarios::prelude::*;
 
 #[test]
 fn a_credential_for_one_cluster_reaches_no_other() {
     scenario(async |s| {
-        let other = Cluster::start(ControlPlaneOptions::default()).await;
+        let other = Cluster::start(CONTROL_PLANE).await;
         let kubelets = Kubelets::start(other.client()).await.unwrap();
         kubelets.add(new_node("theirs")).await.unwrap();
         s.add_nodes([new_node("ours")]).await;

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use k8s_openapi::api::core::v1::{Pod as RawPod, Secret};
 use kube::api::{Api, Patch};
-use lockstep_sandbox::{ControlPlaneOptions, Kubelets, Postgres};
+use lockstep_sandbox::{Kubelets, Postgres};
 use tempfile::TempDir;
 
 use super::super::prelude::*;
@@ -13,9 +13,9 @@ use super::container::{Container, User, strings};
 use super::page::Shell;
 use crate::harness::chart::{self, CHART, SERVICE, helm};
 use crate::harness::cluster::Cluster;
-use crate::harness::on_a_free_core;
 use crate::harness::process::{self, Address};
 use crate::harness::wait::DEADLINE;
+use crate::harness::{CONTROL_PLANE, on_a_free_core};
 
 const NAMESPACE: &str = "lockstep";
 const TOKEN: &str = "the-token-of-a-helm-release";
@@ -74,8 +74,8 @@ fn port(address: &Address) -> String {
 #[test]
 fn a_release_starts_on_nodes_with_no_network_manages_a_daemon_and_gives_it_back() {
     on_a_free_core(async {
-        let options = ControlPlaneOptions { lift_rate_limits: true, ..Default::default() };
-        let (cluster, postgres) = tokio::join!(Cluster::start(options), Postgres::temporary());
+        let (cluster, postgres) =
+            tokio::join!(Cluster::start(CONTROL_PLANE), Postgres::temporary());
         let (postgres, dir) = (postgres.unwrap(), TempDir::new().unwrap());
         let kubelets = Kubelets::start(cluster.client()).await.unwrap();
         for granted in chart::default_permissions().await {

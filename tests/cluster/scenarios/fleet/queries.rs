@@ -1,5 +1,7 @@
 //! Summaries, maps and filtered lists.
 
+use std::collections::BTreeMap;
+
 use lockstep_proto::v1::{
     self, GetNodeMapRequest, ListEventsRequest, ListNodesRequest, NodeFilter, NodeState,
 };
@@ -53,6 +55,14 @@ pub async fn a_settled_fleet_is_counted_and_mapped(s: &Scenario) {
     });
     assert!(placed.eq([("", "n4", new), ("a", "n1", old), ("a", "n3", new), ("b", "n2", old)]));
     assert_eq!(by_zone.group_labels, [POOL, ZONE]);
+    let request = GetNodeMapRequest { node_limit: 3, ..Default::default() };
+    let counted = s.lockstep.client().fleet().get_node_map(request).await.unwrap().into_inner();
+    let mut unlisted = by_zone.clone();
+    unlisted.groups.iter_mut().for_each(|group| group.nodes.clear());
+    assert_eq!(counted.map.unwrap(), unlisted);
+    let counts = by_zone.groups[1].counts.iter().map(|it| (&it.revision, (it.state(), it.nodes)));
+    let one = (NodeState::UpToDate, 1);
+    assert_eq!(BTreeMap::from_iter(counts), BTreeMap::from([(old, one), (new, one)]));
     assert_eq!(map(s, POOL, AGENT).await.unwrap().groups[1].name, "edge");
     assert_eq!(map(s, "no label", "").await.unwrap_err().code(), Code::InvalidArgument);
     assert_eq!(map(s, "", "default/absent").await.unwrap_err().code(), Code::NotFound);
