@@ -3,11 +3,12 @@
 use std::fmt::Debug;
 use std::time::Duration;
 
-use tokio::time::{Instant, interval, timeout_at};
+use tokio::time::{Instant, sleep, timeout_at};
 
 /// Only a failing test waits this long, so it can allow for a very busy machine.
 pub const DEADLINE: Duration = Duration::from_secs(60);
-const POLL: Duration = Duration::from_millis(50);
+/// The pause between readings is a tenth of the time waited so far, within these bounds.
+const POLL: [Duration; 2] = [Duration::from_millis(50), Duration::from_millis(250)];
 
 /// Reads until `pick` finds something. At the deadline, fails with the last reading.
 pub async fn pick<R: Debug, T>(
@@ -15,15 +16,16 @@ pub async fn pick<R: Debug, T>(
     mut read: impl AsyncFnMut() -> R,
     pick: impl Fn(&R) -> Option<T>,
 ) -> T {
-    let deadline = Instant::now() + DEADLINE;
-    let mut ticks = interval(POLL);
+    let start = Instant::now();
+    let deadline = start + DEADLINE;
     let mut last = None;
     while let Ok(reading) = timeout_at(deadline, read()).await {
         if let Some(found) = pick(&reading) {
             return found;
         }
         last = Some(reading);
-        if ticks.tick().await > deadline {
+        sleep((start.elapsed() / 10).clamp(POLL[0], POLL[1])).await;
+        if Instant::now() > deadline {
             break;
         }
     }
