@@ -51,6 +51,7 @@ enum Benchmark {
     Webhook,
     Scale,
     Fleet,
+    Watches,
     HandOver,
 }
 
@@ -86,6 +87,7 @@ async fn main() {
             Benchmark::Webhook => Box::pin(webhook::run(report)).await,
             Benchmark::Scale => Box::pin(scale::run(report)).await,
             Benchmark::Fleet => Box::pin(fleet::run(report)).await,
+            Benchmark::Watches => Box::pin(fleet::under_watches(report)).await,
             Benchmark::HandOver => Box::pin(hand_over::run(report)).await,
         }
     }

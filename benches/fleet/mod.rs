@@ -8,6 +8,7 @@ mod questions;
 mod watches;
 
 use lockstep_proto::v1::RolloutState;
+use lockstep_sandbox::{Kubelets, Postgres};
 
 use crate::common;
 use crate::growth;
@@ -17,33 +18,41 @@ use crate::harness::service::Service;
 use crate::report::Report;
 
 struct Bench {
-    cluster: Cluster,
     service: Service,
+    postgres: Postgres,
+    _kubelets: Kubelets,
+    cluster: Cluster,
     nodes: usize,
 }
 
 pub async fn run(report: &mut Report) {
     let small = growth::measure_small(report.size(50, 5)).await;
-    let nodes = report.size(5000, 20);
-    let (cluster, _kubelets) = common::agent_cluster(nodes).await;
-    let (service, postgres) = common::serve(&cluster).await;
-    let bench = Bench { cluster, service, nodes };
-    bench.await_idle_controller().await;
-    let plan = with_field("strategy: InPlace", &split_plan());
-    bench.service.apply(&format!("{plan}rollout: {{maxUnavailable: 10%}}")).await;
-    bench.await_rollout().await;
+    let bench = Bench::start(report).await;
     bench.roll_out(V2).await;
-
-    println!("{nodes} nodes");
     questions::measure(&bench, report).await;
-    // From here on all nodes follow the template. For the moment it is what most of them run.
     bench.roll_out(V1).await;
-    watches::measure(&bench, report).await;
-    let large = growth::measure(&bench.cluster, &bench.service, &postgres, nodes).await;
+    let large = growth::measure(&bench.cluster, &bench.service, &bench.postgres, bench.nodes).await;
     growth::print(&small, &large);
 }
 
+pub async fn under_watches(report: &mut Report) {
+    watches::measure(&Bench::start(report).await, report).await;
+}
+
 impl Bench {
+    async fn start(report: &Report) -> Self {
+        let nodes = report.size(5000, 20);
+        let (cluster, _kubelets) = common::agent_cluster(nodes).await;
+        let (service, postgres) = common::serve(&cluster).await;
+        let bench = Self { service, postgres, _kubelets, cluster, nodes };
+        bench.await_idle_controller().await;
+        let plan = with_field("strategy: InPlace", &split_plan());
+        bench.service.apply(&format!("{plan}rollout: {{maxUnavailable: 10%}}")).await;
+        bench.await_rollout().await;
+        println!("{nodes} nodes");
+        bench
+    }
+
     async fn roll_out(&self, image: &str) {
         self.cluster.install(&agent(image)).await;
         self.await_rollout().await;
