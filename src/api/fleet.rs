@@ -83,9 +83,7 @@ impl FleetService for Api {
         let filter = parse::node_filter(request.filter).map_err(Error::from)?;
         let (nodes, next_page_token) = self.site(&request.cluster)?.look(|state, status| {
             let survey = Survey::new(state, status);
-            let rest = survey.nodes(page.rest());
-            let rest =
-                rest.filter(|it| filter.passes(&it.node.name, &it.node.facts, || it.glance()));
+            let rest = survey.passing(page.rest(), &filter);
             page.cut(rest.map(|seen| show::node(&seen, &survey)), |node| node.name.clone())
         });
         Ok(Response::new(v1::ListNodesResponse { nodes, next_page_token }))

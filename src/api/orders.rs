@@ -167,7 +167,7 @@ pub(super) async fn set_aside(call: &Mutation, request: &v1::SetNodeAsideRequest
     let reason = required(&request.reason, "say why the node is set aside")?;
     give(call, name, reason, |state, history, signature, effect| {
         let has_slot = state.stored.plans.get(name).is_some_and(|plan| plan.slots.contains_key(node));
-        let has_entered = state.stored.upgrades.get(name).is_some_and(|u| u.place(node).is_some());
+        let has_entered = state.stored.upgrades.get(name).is_some_and(|u| u.places.contains_key(node));
         if !has_slot && !has_entered {
             let cause = format!("{node:?} does not hold {name} up; `lockstep describe rollout {name}` says what does");
             return Err(At::root("node").error(cause).into());

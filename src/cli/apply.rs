@@ -56,6 +56,9 @@ impl Apply {
         output::warn(&reply.warnings);
         let suffix = if self.dry_run { " (dry run)" } else { "" };
         output::print(reply.results.iter().map(|applied| outcome(applied) + suffix))?;
+        if self.dry_run && reply.changes.len() > words::FEW {
+            output::print(each_change(&reply.changes))?;
+        }
         if self.dry_run || !reply.changes.is_empty() {
             output::print(changes(&reply.changes, if self.dry_run { "would" } else { "will" }))?;
         }
@@ -70,6 +73,17 @@ pub(super) fn outcome(applied: &v1::Applied) -> String {
         0 => format!("{kind}/{} {outcome}", applied.name),
         version => format!("{kind}/{} {outcome}, version {version}", applied.name),
     }
+}
+
+/// One row for each pod.
+fn each_change(changes: &[v1::PodChange]) -> Vec<String> {
+    let rows =
+        changes.iter().map(|it| [&it.node, &it.daemon_set, &it.from_revision, &it.to_revision]);
+    let rows = BTreeSet::from_iter(rows).into_iter().map(|row| row.map(String::clone).to_vec());
+    [String::new()]
+        .into_iter()
+        .chain(output::table(&["NODE", "DAEMONSET", "FROM", "TO"], rows))
+        .collect()
 }
 
 /// One row for each distinct change, however many nodes it is made on.

@@ -87,18 +87,23 @@ impl Terms {
 
     /// The request for the next node of the upgrade, with no ID yet.
     pub fn for_next(self, session: &Session) -> Result<v1::ClaimNextRequest> {
-        if !self.to.is_empty() {
-            return Err(Failure::usage("the upgrade gives the target; leave --to out"));
-        }
         if self.no_queue || self.priority != 0 {
             return Err(Failure::usage("--no-queue and --priority are only for a named node")
                 .with([
                     "An upgrade's nodes are taken when they can be granted, and never queue.",
                 ]));
         }
-        let v1::CreateClaimRequest { cluster, upgrade, holder, ttl, no_drain, .. } =
+        let v1::CreateClaimRequest { cluster, upgrade, holder, ttl, no_drain, target, .. } =
             self.for_node(session, String::new())?;
-        Ok(v1::ClaimNextRequest { cluster, upgrade, holder, ttl, no_drain, ..Default::default() })
+        Ok(v1::ClaimNextRequest {
+            cluster,
+            upgrade,
+            holder,
+            ttl,
+            no_drain,
+            target,
+            ..Default::default()
+        })
     }
 }
 

@@ -175,11 +175,21 @@ impl Transaction {
         Ok(())
     }
 
-    /// Adds a version of a plan, with the DaemonSets that join and leave it.
-    pub async fn put_version(&mut self, version: &NewVersion) -> Result<()> {
+    /// Adds versions of plans, with the DaemonSets that join and leave them.
+    pub async fn put_versions(&mut self, versions: &[NewVersion]) -> Result<()> {
+        for version in versions {
+            self.put_version(version).await?;
+        }
+        // Last, so that a DaemonSet which moves between two of them keeps its hotfixes.
+        for version in versions {
+            self.let_go(&version.spec.name, version.meaning.resolution.keys()).await?;
+        }
+        Ok(())
+    }
+
+    async fn put_version(&mut self, version: &NewVersion) -> Result<()> {
         let (plan, number) = (&version.spec.name, version.number.cast_signed());
         self.put_spec(plan, version.number, &version.spec, &version.meaning).await?;
-        self.let_go(plan, version.meaning.resolution.keys()).await?;
         let joining: Vec<&str> = version.joining.iter().map(|set| &**set).collect();
         sqlx::query(
             "INSERT INTO daemon_sets (cluster, name, plan, joined) SELECT $1, unnest($2), $3, $4

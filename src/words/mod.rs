@@ -94,10 +94,12 @@ pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
+/// How many names [`some_of`] shows.
+pub const FEW: usize = 5;
+
 /// The first few of `total` names, and how many more there are.
 pub fn some_of(names: &[impl AsRef<str>], total: usize) -> String {
-    const SHOWN: usize = 5;
-    let shown: Vec<_> = names.iter().take(SHOWN).map(AsRef::as_ref).collect();
+    let shown: Vec<_> = names.iter().take(FEW).map(AsRef::as_ref).collect();
     match total.saturating_sub(shown.len()) {
         0 => shown.join(", "),
         more => format!("{} and {more} more", shown.join(", ")),

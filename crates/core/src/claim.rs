@@ -53,14 +53,27 @@ impl Target {
         }
     }
 
-    /// Whether it would leave these facts as they are.
-    pub fn is_met(&self, facts: &Facts) -> bool {
+    /// Each version that it names, after the node's present one.
+    fn versions<'a>(
+        &'a self,
+        facts: &'a Facts,
+    ) -> impl Iterator<Item = (&'a Version, &'a Version)> {
         let versions = [
             (&facts.kubelet_version, &self.kubelet_version),
             (&facts.kernel_version, &self.kernel_version),
             (&facts.container_runtime_version, &self.container_runtime_version),
         ];
-        versions.iter().all(|(present, target)| target.iter().all(|target| present.is(target)))
+        versions.into_iter().filter_map(|(present, target)| Some((present, target.as_ref()?)))
+    }
+
+    /// Whether it would take one of these versions back.
+    pub(crate) fn is_behind(&self, facts: &Facts) -> bool {
+        self.versions(facts).any(|(present, target)| present.is_above(target))
+    }
+
+    /// Whether it would leave these facts as they are.
+    pub fn is_met(&self, facts: &Facts) -> bool {
+        self.versions(facts).all(|(present, target)| present.is(target))
             && self.os_image.iter().all(|image| *image == facts.os_image)
             && self.labels.iter().all(|(key, value)| facts.labels.get(key) == Some(value))
     }
@@ -68,6 +81,12 @@ impl Target {
     /// Whether `node`, whose boot ID was `boot_id` before the work, has reached it.
     pub fn is_reached(&self, node: &Node, boot_id: &str) -> bool {
         self.is_met(&node.facts) && !(self.reboot && node.boot_id == boot_id)
+    }
+
+    /// Whether both ask for the same, however their versions are spelled.
+    pub fn means(&self, other: &Self) -> bool {
+        let implies = |a: &Self, b: &Self| b.is_met(&a.project(&Facts::default()));
+        self.reboot == other.reboot && implies(self, other) && implies(other, self)
     }
 
     /// Whether it says anything of the node's facts.

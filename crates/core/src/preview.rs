@@ -64,7 +64,7 @@ fn could_want(state: &State, set: Option<&DaemonSet>, node: &Node) -> bool {
     set.is_none_or(|set| belongs(set.placement.fit(node), state.pods(&set.name, &node.name)))
 }
 
-/// [`Preview::won`] for rules that are stored.
+/// [`Preview::won`] for the rules of a plan's newest version.
 pub fn won(state: &State, rules: &DaemonRules) -> Vec<u32> {
     let (set, mut won) = (state.daemon_sets.get(&rules.daemon_set), vec![0; rules.rules.len()]);
     for (node, nodes) in state.cohorts() {

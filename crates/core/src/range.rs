@@ -49,6 +49,11 @@ impl Version {
         self.compare(prefix) == Some(Ordering::Equal)
     }
 
+    /// Whether it is newer than `bound`, as far as that goes.
+    pub(crate) fn is_above(&self, bound: &Self) -> bool {
+        self.compare(bound) == Some(Ordering::Greater)
+    }
+
     /// What this will be after an upgrade to `target`, which need not repeat the runtime's name.
     pub fn upgraded_to(&self, target: &Self) -> Self {
         match (self.runtime(), target.runtime()) {

@@ -59,6 +59,34 @@ impl Upgrade {
         self.places.get(node).copied().filter(|place| place.version == self.rollout.number)
     }
 
+    /// Whether a place is of the present version, or of an unfinished one that was edited into it
+    /// with the same target. Nothing else shows that a node has had its reboot, or is in a soak.
+    pub(crate) fn counts(&self, place: Place) -> bool {
+        let mut since = self.earlier.iter().filter(|(_, rollout)| rollout.number >= place.version);
+        since.all(|(spec, rollout)| {
+            rollout.finished_at.is_none() && spec.target.means(&self.spec.target)
+        })
+    }
+
+    /// Whether a node is no longer selected, or was set aside in an earlier version.
+    pub(crate) fn has_let_go(&self, name: &NodeName, node: Option<&Node>) -> bool {
+        node.is_some_and(|node| !self.spec.selector.matches(&node.facts))
+            || self.earlier.iter().any(|(_, rollout)| {
+                rollout.orders.set_aside.contains_key(name)
+                    && self.places.get(name).is_some_and(|place| place.version <= rollout.number)
+            })
+    }
+
+    /// Whether it has finished with this target, and `node` has a version above that. Its approvals
+    /// were not given for taking a node back.
+    pub fn is_outgrown_by(&self, node: &Node) -> bool {
+        let target = &self.spec.target;
+        let alike = self.earlier.iter().rev().take_while(|(spec, _)| spec.target.means(target));
+        let alike = alike.filter(|(spec, _)| spec.selector.matches(&node.facts));
+        let mut rollouts = [&self.rollout].into_iter().chain(alike.map(|(_, rollout)| rollout));
+        target.is_behind(&node.facts) && rollouts.any(|rollout| rollout.finished_at.is_some())
+    }
+
     /// Whether a node's facts show that it needs no more work. A reboot leaves no trace in them.
     pub fn is_met_by(&self, node: &Node) -> bool {
         let target = &self.spec.target;
@@ -72,10 +100,12 @@ impl Upgrade {
 
     /// Whether `node` has yet to be upgraded.
     pub fn wants(&self, node: &Node) -> bool {
-        let done = self.place(&node.name).is_some_and(|place| place.done);
-        // A node that joins after a round of reboots has no need of one.
-        let over = !self.spec.target.has_facts() && self.rollout.finished_at.is_some();
-        !done && !over && self.falls_short(node)
+        let done = self.places.get(&node.name).is_some_and(|it| it.done && self.counts(*it));
+        // A round of reboots that has finished owes one only to a node that it had to defer.
+        let is_too_new = !self.spec.target.has_facts()
+            && self.rollout.finished_at.is_some()
+            && node.created_at.as_second() >= self.rollout.created_at.as_second();
+        !done && !is_too_new && self.falls_short(node) && !self.is_outgrown_by(node)
     }
 
     /// The writes that offer again the nodes whose claims have ended short of the target.

@@ -198,6 +198,7 @@ impl<'a> Draft<'a> {
         let specs: Vec<_> = plans.iter().map(|(index, _, spec)| (at(*index), spec)).collect();
         self.check_membership(&specs)?;
         self.check_startup_taints(&specs)?;
+        self.warn_of_leaving(&specs);
         for (index, plan, spec) in plans {
             let is_news = self.is_news(index, stored.get(&plan.name), &plan);
             self.response.results[index].version =
@@ -253,8 +254,8 @@ impl<'a> Draft<'a> {
                 format!("for {}", revision.daemon_set),
             ));
         }
+        tx.put_versions(&self.versions).await?;
         for version in &self.versions {
-            tx.put_version(version).await?;
             let message = self.applied(&version.spec.name, version.number);
             tx.audit(Audit::plan("PlanApplied", &version.spec.name, message));
         }

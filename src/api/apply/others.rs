@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 
 use lockstep_core::{
+    State,
     hand_over::Strategy,
     observed::Node,
-    plan::Hotfix,
+    plan::{Hotfix, Planned},
     policy::{CONSENT_PHASE, RolloutPolicy},
     preview::hotfixed,
     reason::some_of,
@@ -15,7 +16,7 @@ use lockstep_proto::v1;
 use super::{Draft, hand_over::check_ports};
 use crate::{
     api::Result,
-    convert::{At, parse},
+    convert::{At, parse, show},
 };
 
 impl Draft<'_> {
@@ -39,7 +40,7 @@ impl Draft<'_> {
                 .warnings
                 .push(format!("the hotfix {} matches no node at present", hotfix.name));
         }
-        let rule = format!("hotfix/{}", hotfix.name);
+        let rule = show::rule(Planned::Hotfix(&hotfix));
         let rules =
             state.plan_of(&hotfix.daemon_set).and_then(|p| p.newest.spec.rules(&hotfix.daemon_set));
         let stored = rules.map_or_default(|rules| rules.hand_over.strategy);
@@ -59,8 +60,35 @@ impl Draft<'_> {
             }
             self.note_change(pod, &rule, strategy, &found.catalog, revision);
         }
+        self.note_release(state, &hotfix);
         self.hotfixes.push((written, hotfix.revision));
         Ok(())
+    }
+
+    /// Notes the pods that go back to their plan, as `hotfix` takes the place of a wider one.
+    fn note_release(&mut self, state: &State, hotfix: &Hotfix) {
+        let is_replaced = |old: &Hotfix| old.name == hotfix.name;
+        for plan in state.stored.plans.values() {
+            let Some(old) = plan.hotfixes.iter().find(|old| is_replaced(old)) else { continue };
+            let (set, mut without) = (&old.daemon_set, plan.clone());
+            without.hotfixes.retain(|old| !is_replaced(old));
+            let is_released = |node: &&Node| {
+                let is_kept = *set == hotfix.daemon_set && hotfix.selector.matches(&node.facts);
+                plan.hotfix(set, &node.facts).is_some_and(is_replaced) && !is_kept
+            };
+            let daemons = state
+                .nodes
+                .values()
+                .filter(is_released)
+                .flat_map(|node| state.daemons(&without, node, plan.followed(&node.name)));
+            for daemon in daemons.filter(|daemon| daemon.set.name == *set) {
+                let Some(to) = daemon.planned_revision() else { continue };
+                let (rule, strategy) = (show::rule(daemon.planned), daemon.hand_over.strategy);
+                daemon
+                    .stale()
+                    .for_each(|pod| self.note_change(pod, &rule, strategy, daemon.catalog, to));
+            }
+        }
     }
 
     /// Works out a node upgrade's next version, and returns the number of the newest.
@@ -105,6 +133,11 @@ impl Draft<'_> {
         }
         if let Some(before) = before {
             self.warn_of_weakening(&spec.name, before.history().policy_in_force(), &spec.rollout);
+            if !spec.target.has_facts() && before.rollout.finished_at.is_some() {
+                let warning =
+                    format!("{} had finished, so this starts a new round of reboots", spec.name);
+                self.response.warnings.push(warning);
+            }
         }
         let number = state.stored.next_number(&spec.name);
         self.upgrades.push((written, number));

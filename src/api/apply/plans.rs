@@ -7,7 +7,7 @@ use lockstep_core::{
     hand_over::Strategy,
     names::{DaemonSetRef, RevisionId},
     observed::Pod,
-    plan::{DaemonRules, Meaning, Plan, PlanSpec, Resolution, Rule},
+    plan::{Charge, DaemonRules, Meaning, Plan, PlanSpec, Resolution, Rule},
     preview::{preview, running},
     reason::some_of,
     revision::{Catalog, Revision, RevisionRef},
@@ -27,11 +27,22 @@ impl Draft<'_> {
             staying.flat_map(|plan| plan.members.keys().map(|set| (set, plan.name()))).collect();
         for (at, spec) in specs {
             for (index, set) in spec.daemons.iter().map(|daemon| &daemon.daemon_set).enumerate() {
-                // A plan that is new to it knows nothing of the approvals that guard it now.
+                // A plan that is new to it knows nothing of a hotfix that is failing, nor of the
+                // approvals that guard it now.
                 let leaves = mirror
                     .state
                     .plan_of(set)
                     .filter(|plan| *plan.name() != spec.name && !stays(plan));
+                let is_fixed = |plan: &&Plan| plan.hotfixes.iter().any(|it| it.daemon_set == *set);
+                let mut slots = leaves.filter(is_fixed).into_iter().flat_map(|plan| &plan.slots);
+                if let Some((node, _)) =
+                    slots.find(|(_, it)| it.hotfix && it.charge != Charge::Aside)
+                {
+                    let cause = format!(
+                        "{set} can't move while a hotfix is being tried on {node}; wait, or delete the hotfix"
+                    );
+                    return Err(at.item("daemonSets", index).error(cause).into());
+                }
                 let needs_consent =
                     |plan: &&Plan| plan.history().policy_in_force().consent_for(&spec.rollout) > 0;
                 if let Some(plan) = leaves.filter(needs_consent) {
@@ -51,6 +62,17 @@ impl Draft<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Names the DaemonSets that are in no plan any more once all of `specs` are applied.
+    pub(super) fn warn_of_leaving(&mut self, specs: &[(At, &PlanSpec)]) {
+        let plans = &self.call.site.read().state.stored.plans;
+        for plan in specs.iter().filter_map(|(_, spec)| plans.get(&spec.name)) {
+            let leaves = |set: &&DaemonSetRef| specs.iter().all(|(_, it)| it.rules(set).is_none());
+            self.response.warnings.extend(plan.members.keys().filter(leaves).map(|set| {
+                format!("{set} leaves the plan {}: its hotfixes go, and its new pods get its present template", plan.name())
+            }));
+        }
     }
 
     /// Works out a plan's next version, and returns the number of the newest.
@@ -94,10 +116,6 @@ impl Draft<'_> {
                 pins.entry(node).or_default().insert(set.clone(), revision);
             }
         }
-        let members = before.into_iter().flat_map(|plan| plan.members.keys());
-        self.response.warnings.extend(members.filter(|set| spec.rules(set).is_none()).map(|set| {
-            format!("{set} leaves the plan {}: its hotfixes go, and its new pods get its present template", spec.name)
-        }));
         if let Some(by) = before.and_then(|plan| plan.paused_by.clone()) {
             self.response.warnings.push(format!("{}: {}", spec.name, Reason::Paused { by }));
         }

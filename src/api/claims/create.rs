@@ -61,11 +61,11 @@ pub async fn next(
     request: &v1::ClaimNextRequest,
 ) -> Result<Option<Claim>> {
     let (site, name) = (&call.site, request.upgrade.as_str());
-    let v1::ClaimNextRequest { upgrade, holder, ttl, no_drain, .. } = request.clone();
-    let asked = v1::CreateClaimRequest { upgrade, holder, ttl, no_drain, ..Default::default() };
+    let v1::ClaimNextRequest { upgrade, holder, ttl, no_drain, target, .. } = request.clone();
+    let asked =
+        v1::CreateClaimRequest { upgrade, holder, ttl, no_drain, target, ..Default::default() };
     learn_of(call, name).await?;
     site.look(|state, _| named_upgrade(state, name).map(drop))?;
-    let claim = draft(call, &asked)?;
     let deadline = Instant::now() + wait_limit(request.timeout)?;
     let next = |status: &Status| -> Option<NodeName> { status.rollouts.get(name)?.next.clone() };
     let is_over = |state: &State, status: &Status| {
@@ -81,9 +81,10 @@ pub async fn next(
                 site.refresh(Changed::Nothing).await?;
             }
             // The upgrade may have been given another target since this call began.
+            let claim = draft(call, &asked)?;
             let step = site.look(|state, status| {
-                let target = state.stored.upgrades.get(name)?.spec.target.clone();
-                Some(Claim { node: next(status)?, target, ..claim.clone() })
+                let is_current = state.stored.upgrades.get(name)?.spec.target == claim.target;
+                Some(Claim { node: next(status).filter(|_| is_current)?, ..claim })
             });
             match step {
                 Some(step) => store(call, &step, true).await,
@@ -127,9 +128,9 @@ fn draft(call: &Mutation, request: &v1::CreateClaimRequest) -> Result<Claim> {
     if let Some(name) = upgrade {
         let own =
             call.site.look(|state, _| named_upgrade(state, name).map(|u| u.spec.target.clone()))?;
-        if target != Target::default() && target != own {
+        if target != Target::default() && !target.means(&own) {
             return Err(At::root("target")
-                .error(format!("that of {name} is {own}; leave it out"))
+                .error(format!("that of {name} is {own}, and not {target}"))
                 .into());
         }
         target = own;
@@ -193,6 +194,10 @@ async fn store(call: &Mutation, claim: &Claim, is_picked: bool) -> Result<String
         match &claim.upgrade {
             Some(name) if !named_upgrade(state, name)?.spec.selector.matches(&node.facts) => {
                 Err(At::root("node").error(format!("{name} does not select {}", node.name)).into())
+            }
+            Some(name) if named_upgrade(state, name)?.is_outgrown_by(&node) => {
+                let cause = format!("{name} has finished, and {} is past its target", node.name);
+                Err(At::root("node").error(cause).into())
             }
             _ => Ok(()),
         }

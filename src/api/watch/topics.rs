@@ -26,7 +26,7 @@ pub(super) struct Node {
 
 impl Node {
     pub fn passes(&self, filter: &NodeFilter) -> bool {
-        filter.passes(&self.name, &self.facts, || &self.glance)
+        filter.selects(&self.name, &self.facts) && filter.accepts(&self.glance)
     }
 }
 

@@ -46,17 +46,22 @@ pub fn node(seen: &Seen<'_>, survey: &Survey<'_>) -> v1::Node {
     }
 }
 
+/// The name of the rule or hotfix that wins a node, if one does.
+pub fn rule(planned: Planned<'_>) -> String {
+    match planned {
+        Planned::Rule { rule, .. } => rule.into(),
+        Planned::Hotfix(hotfix) => format!("hotfix/{}", hotfix.name),
+        _ => String::new(),
+    }
+}
+
 fn daemon(daemon: Daemon<'_>) -> v1::Daemon {
     let (pod, (running, revision)) = (daemon.pod(), daemon.running().unwrap_or_default());
     v1::Daemon {
         daemon_set: daemon.set.name.to_string(),
         plan: daemon.plan.name().to_string(),
         version: daemon.plan.followed(&daemon.node.name),
-        rule: match daemon.planned {
-            Planned::Rule { rule, .. } => rule.into(),
-            Planned::Hotfix(hotfix) => format!("hotfix/{}", hotfix.name),
-            _ => String::new(),
-        },
+        rule: rule(daemon.planned),
         planned_revision: daemon.planned_revision().map_or("", |planned| planned.name()).into(),
         pod: pod.map_or_default(|pod| pod.name.to_string()),
         running_revision: running.into(),

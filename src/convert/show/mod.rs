@@ -4,7 +4,7 @@ mod fleet;
 mod rollout;
 mod summary;
 
-pub use fleet::{node, node_map, node_state};
+pub use fleet::{node, node_map, node_state, rule};
 pub use rollout::rollout;
 pub use summary::{budget_status, hindrances, summary};
 

@@ -7,7 +7,11 @@ use futures::StreamExt;
 use tokio::sync::watch;
 
 use super::prelude::*;
-use crate::harness::{process::Address, service::Service};
+use crate::harness::{
+    process::Address,
+    proxy::{self, Proxy},
+    service::Service,
+};
 
 /// Passes requests on to the API server. While `gap` is true, the watch of nodes has ended and the
 /// next one waits. That one then asks for changes that the server no longer has.
@@ -79,5 +83,34 @@ fn a_node_that_is_deleted_before_a_watch_gets_410_is_noticed() {
         until("the node to go", lookup, |found| *found == Err(Code::NotFound)).await;
         assert!(service.node("n2").await.is_ok());
         service.stop().await;
+    });
+}
+
+#[test]
+fn five_relists_decide_nothing_and_restart_nothing() {
+    scenario(async |s| {
+        s.split([old_node("old"), new_node("new")]).await;
+        let proxy = Proxy::to([proxy::Target::api_server(s.cluster.kubeconfig())]).await;
+        let kubeconfig = proxy.kubeconfig(s.cluster.kubeconfig());
+        s.lockstep.stop().await;
+        let direct = std::mem::replace(&mut s.lockstep.kubeconfig, kubeconfig.path().into());
+        s.lockstep.start().await;
+        s.lockstep.finished(PLAN).await;
+        let before = (s.cluster.uids(AGENT).await, s.lockstep.events().await.len());
+
+        let reasons = async || s.lockstep.cluster_reasons().await;
+        for _ in 0..5 {
+            // Refused for a moment, so that even the shortest list is seen to begin.
+            let targets = proxy.retarget([]);
+            proxy.cut();
+            until("the watches to be lost", reasons, |reasons| !reasons.is_empty()).await;
+            proxy.retarget(targets);
+            until("the lists to be whole", reasons, Vec::is_empty).await;
+        }
+        assert_eq!(s.lockstep.finished(PLAN).await.done, 2);
+        assert_eq!((s.cluster.uids(AGENT).await, s.lockstep.events().await.len()), before);
+
+        s.lockstep.stop().await;
+        s.lockstep.kubeconfig = direct;
     });
 }

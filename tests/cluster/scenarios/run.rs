@@ -142,7 +142,6 @@ fn a_command_runs_under_a_claim_with_its_arguments_untouched() {
 
         let events = s.lockstep.events().await.len();
         s.lockstep.cli("run n1 -- no-such-program").await.exits(2, &["nothing was claimed"]);
-        s.lockstep.cli("run --upgrade u --to reboot -- true").await.exits(2, &["--to"]);
         s.lockstep.cli("run -- true").await.exits(2, &[]);
         s.lockstep.cli("run --upgrade absent -- true").await.exits(1, &["absent"]);
         assert_eq!(s.lockstep.events().await.len(), events);

@@ -27,6 +27,8 @@ pub(super) struct Engine<'a> {
     /// How many have entered each phase, without those that were set aside.
     pub entered: Vec<u32>,
     admitted: bool,
+    /// The present phase selects a node whose soak was cut short by this version.
+    owes_soak: bool,
     /// How many more failed nodes may be set aside.
     pub tolerance: u32,
     /// A node could still enter the present phase.
@@ -78,6 +80,7 @@ impl<'a> Engine<'a> {
             outside_window,
             entered: vec![0; phases.len()],
             admitted: false,
+            owes_soak: false,
             candidates: false,
             moving: false,
             failure: None,
@@ -175,6 +178,11 @@ impl<'a> Engine<'a> {
         self.course.phase
     }
 
+    /// Notes a node that an earlier version changed and had not finished watching.
+    pub fn inherit(&mut self, node: &Node) {
+        self.owes_soak |= self.course.changing > 0 && self.phase().selector.matches(&node.facts);
+    }
+
     /// Notes a failure that is the rollout's, which stops it from this moment.
     pub fn blame(&mut self, failure: &Reason) {
         self.failure.get_or_insert_with(|| failure.clone());
@@ -194,12 +202,26 @@ impl<'a> Engine<'a> {
         if self.stopped.is_none() && !self.is_finished() {
             self.step(pass);
         }
-        if let Some(reason) = self.failure.take().filter(|_| rollout.failure().is_none()) {
-            let message = reason.to_string();
-            let undo = rollback(&reason);
-            let failure = Some(Failure { reason, resumes: rollout.orders.resumes });
-            self.write(pass, Course { failure, ..self.course.clone() }, "RolloutFailed", message);
-            pass.out.writes.extend(undo);
+        if let Some(reason) = self.failure.take() {
+            let mut course = self.course.clone();
+            // The soak of a node that has failed proves nothing, so it starts again once all are well.
+            let is_of_node = !matches!(reason, Reason::CheckFailed { .. });
+            if matches!(course.step, Step::Soaking(_)) && is_of_node && !self.is_finished() {
+                course.step = Step::Open(pass.now);
+            }
+            if rollout.failure().is_none() {
+                let (message, undo) = (reason.to_string(), rollback(&reason));
+                course.failure = Some(Failure { reason, resumes: rollout.orders.resumes });
+                self.write(pass, course, "RolloutFailed", message);
+                pass.out.writes.extend(undo);
+            } else if course.step != self.course.step {
+                self.write(
+                    pass,
+                    course,
+                    "PhaseOpened",
+                    format!("phase {}, again", self.phase().name),
+                );
+            }
         }
         let window = self.outside_window.clone().filter(|_| self.candidates);
         let holds = [self.stopped.clone(), self.closed.clone(), window];
@@ -239,7 +261,7 @@ impl<'a> Engine<'a> {
                 );
             }
             Step::Soaking(since) => {
-                let has_nodes = self.entered[course.phase] > 0;
+                let has_nodes = self.entered[course.phase] > 0 || self.owes_soak;
                 let until = if has_nodes { since + phase.soak } else { since };
                 let (passed, following) =
                     (course.phase, Course { phase: course.phase + 1, ..next(Step::Closed) });

@@ -20,6 +20,8 @@ pub(super) struct UpgradeRun<'a> {
     upgrade: &'a Upgrade,
     engine: Engine<'a>,
     status: RolloutStatus,
+    /// The nodes that are still under their claims for an earlier version, and keep their slots.
+    left_over: BTreeSet<&'a NodeName>,
 }
 
 /// What has come of a node that entered.
@@ -50,12 +52,21 @@ impl<'a> UpgradeRun<'a> {
             slot_limit: upgrade.spec.rollout.max_unavailable.of(engine.base(nodes)),
             ..RolloutStatus::default()
         };
-        let mut run = Self { upgrade, engine, status };
+        let mut run = Self { upgrade, engine, status, left_over: BTreeSet::new() };
         for (name, place) in &upgrade.places {
             let claim = pass.holders.get(name).copied();
             run.status.slots += u32::from(claim.is_some() && !place.done);
-            if place.version == upgrade.rollout.number {
-                run.review(pass, name, *place, claim);
+            let is_earlier = place.version != upgrade.rollout.number;
+            if is_earlier && claim.is_some() && !place.done {
+                run.left_over.insert(name);
+            }
+            if !is_earlier || (place.done || claim.is_some()) && upgrade.counts(*place) {
+                // The edit may have been made to be rid of it.
+                if !(is_earlier && place.done && upgrade.has_let_go(name, state.nodes.get(name))) {
+                    run.review(pass, name, *place, claim);
+                }
+            } else if let Some(claim) = claim.filter(|_| !place.done) {
+                run.see_out(name, claim);
             } else if claim.is_none() {
                 run.set_place(pass, name, None);
             }
@@ -66,6 +77,19 @@ impl<'a> UpgradeRun<'a> {
     fn set_place(&self, pass: &mut Pass<'a>, node: &NodeName, place: Option<Place>) {
         let (plan, node) = (self.upgrade.spec.name.clone(), node.clone());
         pass.out.writes.push(Write::Follow { plan, node, place });
+    }
+
+    fn set_aside(&self, node: &NodeName) -> Option<Reason> {
+        let order = self.upgrade.rollout.orders.set_aside.get(node)?;
+        Some(Reason::SetAside { by: order.by.clone() })
+    }
+
+    /// Waits for a claim whose target is no longer the upgrade's. Its failure is not this version's.
+    fn see_out(&mut self, name: &NodeName, claim: &Claim) {
+        let set_aside = self.set_aside(name);
+        self.status.slots -= u32::from(set_aside.is_some());
+        self.engine.moving |= set_aside.is_none();
+        self.wait(name, set_aside.or_else(|| Some(claimed(claim))));
     }
 
     fn review(
@@ -91,15 +115,14 @@ impl<'a> UpgradeRun<'a> {
             // An autoscaler has removed it, say. Another takes its place in the phase.
             (None, None) => self.move_place(pass, name, None),
         };
-        let set_aside =
-            self.upgrade.rollout.orders.set_aside.get(name).map(|order| order.by.clone());
+        let set_aside = self.set_aside(name);
         let slot = u32::from(claim.is_some() && !place.done);
         let reason = match outcome {
             Outcome::Healthy => None,
             Outcome::Absent(reason) => Some(reason),
             Outcome::Moving(_) | Outcome::Failed(_) if set_aside.is_some() => {
                 self.status.slots -= slot;
-                return self.wait(name, set_aside.map(|by| Reason::SetAside { by }));
+                return self.wait(name, set_aside);
             }
             Outcome::Moving(reason) => {
                 self.engine.moving = true;
@@ -118,8 +141,15 @@ impl<'a> UpgradeRun<'a> {
         };
         self.wait(name, reason);
         let phase = place.phase.unwrap_or_default();
-        self.engine.entered[phase] += 1;
-        pass.soaking.extend(self.engine.entry.is_soaking(phase).then_some(name));
+        if place.version == self.upgrade.rollout.number {
+            self.engine.entered[phase] += 1;
+            pass.soaking.extend(self.engine.entry.is_soaking(phase).then_some(name));
+        } else if let Some(node) = node {
+            let mut earlier = self.upgrade.earlier.iter().map(|(_, rollout)| rollout);
+            if earlier.any(|it| it.number == place.version && !it.has_passed(phase)) {
+                self.engine.inherit(node);
+            }
+        }
     }
 
     fn wait(&mut self, node: &NodeName, reason: Option<Reason>) {
@@ -211,13 +241,18 @@ impl<'a> UpgradeRun<'a> {
     }
 
     pub fn admits(&self, node: &Node) -> Result<(), Reason> {
-        self.engine.admits(node, false)?;
+        let has_slot = self.left_over.contains(&node.name);
+        let (entry, orders) = (self.engine.entry, &self.upgrade.rollout.orders);
+        let is_approved =
+            || entry.phases().iter().all(|it| orders.approvals_of(&it.name) >= it.approvals);
+        self.engine.admits(node, has_slot && is_approved())?;
+        self.engine.check_window()?;
         let limit = self.status.slot_limit;
-        if self.status.slots < limit { Ok(()) } else { Err(Reason::NoSlot { limit }) }
+        if has_slot || self.status.slots < limit { Ok(()) } else { Err(Reason::NoSlot { limit }) }
     }
 
     pub fn admit(&mut self, pass: &mut Pass<'a>, node: &Node) {
-        self.status.slots += 1;
+        self.status.slots += u32::from(!self.left_over.contains(&node.name));
         let (version, phase) = (self.upgrade.rollout.number, Some(self.engine.admit()));
         self.set_place(pass, &node.name, Some(Place { version, phase, done: false }));
     }
@@ -242,7 +277,8 @@ impl<'a> UpgradeRun<'a> {
                 free.count((), node);
             } else if upgrade.wants(node) {
                 let absence = upgrade.spec.rollout.absence(node).map(Reason::from);
-                let deferred = absence.or((!node.ready).then_some(Reason::NodeNotReady));
+                let deferred = (self.set_aside(&node.name).or(absence))
+                    .or((!node.ready).then_some(Reason::NodeNotReady));
                 if deferred.is_none() {
                     offered = true;
                     self.engine.candidates |= self.engine.has_place_for(node);

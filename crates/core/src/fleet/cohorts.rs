@@ -6,9 +6,9 @@ use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
     hash::{BuildHasher, Hash, Hasher, RandomState},
     mem::discriminant,
-    ops::Bound,
 };
 
+use super::{ALL, Names};
 use crate::{State, daemon::belongs, names::NodeName, observed::Node, plan::Plan, stored::Stored};
 
 /// A digest of all that a node's own state, its planned revisions and its running ones follow from.
@@ -85,7 +85,7 @@ impl State {
     /// The nodes with these names, in order.
     pub(super) fn nodes_with_cohorts<'a>(
         &'a self,
-        names: (Bound<&str>, Bound<&str>),
+        names: Names<'_>,
     ) -> impl Iterator<Item = (&'a Node, Cohort)> + use<'a> {
         let cohorts = self.census.cohorts.by_node.range::<str, _>(names);
         self.nodes.range::<str, _>(names).zip(cohorts).map(|((_, node), (_, of))| (node, *of))
@@ -95,7 +95,7 @@ impl State {
     /// what each version of each plan gives them, and in what their daemons run and how those are.
     pub fn cohorts(&self) -> Vec<(&Node, u32)> {
         let (mut positions, mut found) = (HashMap::new(), Vec::new());
-        for (node, cohort) in self.nodes_with_cohorts(super::ALL) {
+        for (node, cohort) in self.nodes_with_cohorts(ALL) {
             let at = *positions.entry(cohort).or_insert_with(|| {
                 found.push((node, 0));
                 found.len() - 1

@@ -50,23 +50,15 @@ pub struct NodeFilter {
 }
 
 impl NodeFilter {
-    /// Whether a node passes. `glance` is called only if the answer depends on it.
-    pub fn passes<G: std::borrow::Borrow<Glance>>(
-        &self,
-        name: &NodeName,
-        facts: &Facts,
-        glance: impl FnOnce() -> G,
-    ) -> bool {
-        if !name.contains(&self.name_contains) || !self.selector.matches(facts) {
-            return false;
-        }
+    /// Whether a node's name and facts pass.
+    pub fn selects(&self, name: &NodeName, facts: &Facts) -> bool {
+        name.contains(&self.name_contains) && self.selector.matches(facts)
+    }
+
+    /// Whether the rest of it does.
+    pub fn accepts(&self, Glance { state, codes, daemons }: &Glance) -> bool {
         let asks_of_daemon =
             self.plan.is_some() || self.daemon_set.is_some() || self.revision.is_some();
-        if !asks_of_daemon && self.states.is_empty() && self.reason.is_none() {
-            return true;
-        }
-        let glance = glance();
-        let Glance { state, codes, daemons } = glance.borrow();
         let is_wanted = |Running { plan, daemon_set, revision }: &Running| {
             self.plan.as_ref().is_none_or(|wanted| wanted == plan)
                 && self.daemon_set.as_ref().is_none_or(|wanted| wanted == daemon_set)

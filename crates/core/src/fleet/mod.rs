@@ -11,6 +11,7 @@ use std::{
     sync::Arc,
 };
 
+use cohorts::Cohort;
 pub(crate) use cohorts::Cohorts;
 pub use filter::{Glance, NodeFilter, label_selector};
 pub(crate) use labels::LabelUse;
@@ -26,8 +27,11 @@ use crate::{
     status::Status,
 };
 
-/// The range of every name.
-pub const ALL: (Bound<&str>, Bound<&str>) = (Bound::Unbounded, Bound::Unbounded);
+/// A range of nodes' names.
+pub type Names<'a> = (Bound<&'a str>, Bound<&'a str>);
+
+/// That of every name.
+pub const ALL: Names<'static> = (Bound::Unbounded, Bound::Unbounded);
 
 /// How a node stands, in one word. It is in the first of these that fits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -97,12 +101,27 @@ impl<'a> Survey<'a> {
     }
 
     /// How the nodes with these names stand, in order. It looks at one node of each cohort.
-    pub fn nodes(
+    pub fn nodes(&'a self, names: Names<'_>) -> impl Iterator<Item = Seen<'a>> + use<'a> {
+        self.see_all(self.state.nodes_with_cohorts(names))
+    }
+
+    /// Those of them that pass `filter`.
+    pub fn passing(
         &'a self,
-        names: (Bound<&str>, Bound<&str>),
+        names: Names<'_>,
+        filter: &'a NodeFilter,
     ) -> impl Iterator<Item = Seen<'a>> + use<'a> {
+        let nodes = self.state.nodes_with_cohorts(names);
+        let selected = nodes.filter(|(node, _)| filter.selects(&node.name, &node.facts));
+        self.see_all(selected).filter(|seen| filter.accepts(&seen.glance()))
+    }
+
+    fn see_all(
+        &'a self,
+        nodes: impl Iterator<Item = (&'a Node, Cohort)>,
+    ) -> impl Iterator<Item = Seen<'a>> {
         let mut portraits = HashMap::new();
-        self.state.nodes_with_cohorts(names).map(move |(node, cohort)| {
+        nodes.map(move |(node, cohort)| {
             let portrait =
                 portraits.entry(cohort).or_insert_with(|| Portrait::of(self.state, node));
             self.see(node, portrait.clone())

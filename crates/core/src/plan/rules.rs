@@ -18,7 +18,7 @@ pub struct Rule {
     pub revision: RevisionRef,
 }
 
-/// Rules in order. Each pass and each summary asks for the winner of every node.
+/// Rules in order. Each census asks for the winner of every node.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Rules {
     all: Vec<Rule>,

@@ -77,7 +77,7 @@ impl Sim {
         self.db.claims.get(&claim).map(|claim| claim.progress.stage)
     }
 
-    fn set_budgets(&mut self, budgets: impl Into<Vec<Budget>>) {
+    pub fn set_budgets(&mut self, budgets: impl Into<Vec<Budget>>) {
         self.db.budgets = Budgets::new(budgets.into());
         self.reload();
     }
@@ -112,7 +112,7 @@ impl Sim {
     }
 }
 
-fn budget(name: &str, selector: NodeSelector, limit: u32) -> Budget {
+pub fn budget(name: &str, selector: NodeSelector, limit: u32) -> Budget {
     let (max_disrupted, max_down) = (Amount::Count(limit), Amount::Percent(100));
     Budget { name: name.into(), selector, max_disrupted, max_down, ..Budget::default() }
 }
@@ -242,6 +242,47 @@ fn a_phase_with_no_node_skips_its_soak_but_not_its_approval() {
     assert_eq!(sim.running(&second), 0);
     assert!(sim.approve("net", "lab", None));
     sim.until(|sim| sim.is_finished() && sim.running(&second) == 2);
+}
+
+#[test]
+fn a_canary_that_fails_in_its_soak_gets_a_whole_one_after_a_retry() {
+    let (up_to, soak) = (Some(Amount::Count(1)), seconds(600));
+    let phases =
+        vec![Phase { name: "canary".into(), up_to, soak, ..Phase::default() }, Phase::default()];
+    let mut sim = Sim::enrolled(3, 0, RolloutPolicy { phases, ..RolloutPolicy::default() });
+    let second = sim.push(NET, "good");
+    sim.until(|sim| matches!(sim.rollout().reasons[..], [Reason::Soaking { .. }]));
+    let canary = sim.pod_on("n0").unwrap();
+    sim.cluster.edit_pod(&canary, |it| it.pod.health = Health::Failing("CrashLoopBackOff".into()));
+    sim.deliver(PODS, usize::MAX);
+    sim.pass();
+    assert_eq!(sim.rollout().state, RolloutState::Failed);
+
+    sim.step(seconds(HOUR));
+    sim.retry("net");
+    let since = sim.now;
+    sim.until(|sim| sim.running(&second) > 1);
+    assert!(sim.now >= since + soak, "after {:#}", sim.now.duration_since(since));
+}
+
+#[test]
+fn an_edit_neither_skips_a_soak_nor_stops_watching_its_nodes() {
+    let (selector, soak) = (labelled("pool", "edge"), seconds(HOUR));
+    let phases =
+        vec![Phase { name: "lab".into(), selector, soak, ..Phase::default() }, Phase::default()];
+    let policy = RolloutPolicy { phases, ..RolloutPolicy::default() };
+    let mut sim = Sim::enrolled(3, 0, policy.clone());
+    let second = sim.push(NET, "good");
+    sim.until(|sim| matches!(sim.rollout().reasons[..], [Reason::Soaking { .. }]));
+    sim.apply_plan(net_plan(RolloutPolicy { max_unavailable: Amount::Count(2), ..policy }));
+    sim.run_for(600);
+    assert_eq!(sim.running(&second), 1);
+
+    let canary = sim.pod_on("n0").unwrap();
+    sim.cluster.edit_pod(&canary, |it| it.pod.health = Health::Failing("CrashLoopBackOff".into()));
+    sim.deliver(PODS, usize::MAX);
+    sim.pass();
+    assert_eq!(sim.rollout().state, RolloutState::Failed);
 }
 
 #[test]

@@ -25,6 +25,7 @@ mod reports;
 mod sabotage;
 mod service;
 mod specs;
+mod upgrades;
 mod upstream;
 
 use std::collections::BTreeSet;

@@ -19,6 +19,17 @@ fn hotfix(image: &str) -> String {
     )
 }
 
+/// Takes the agent from its plan into another, in one file with its hotfix.
+fn moved_with(image: &str) -> String {
+    let plan = |name: &str, set: &str| {
+        format!(
+            "kind: Plan\nname: {name}\ndaemonSets:\n\
+             - {{namespace: default, name: {set}, rules: [{{name: all, revision: latest}}]}}\n"
+        )
+    };
+    [plan(PLAN, "other"), plan("next", "agent"), hotfix(image)].join("---\n")
+}
+
 fn on_the_edge(image: &'static str) -> Planned {
     Planned::by(move |node| Some(if node.labels.contains_key("pool") { image } else { V1 }))
 }
@@ -52,6 +63,7 @@ fn a_hotfix_skips_phases_keeps_to_the_budget_and_leaves_a_paused_rollout_paused(
         s.lockstep.failed(PLAN).await;
         s.lockstep.node_waits("e2", "HotfixFailing").await;
         assert_eq!(s.nodes_on(BROKEN).await, ["e1"]);
+        s.lockstep.try_apply(&moved_with(BROKEN)).await.exits(1, &["can't move", "e1"]);
         let mut sql = PgConnection::connect(&s.postgres.url()).await.unwrap();
         let notices =
             sqlx::query_scalar("SELECT message FROM outbox WHERE action = 'HotfixFailed'");
@@ -83,5 +95,28 @@ fn a_hotfix_skips_phases_keeps_to_the_budget_and_leaves_a_paused_rollout_paused(
         assert_eq!([&fix["nodes"], &fix["done"], &revision["pods"]], [&json!(3); 3]);
         s.lockstep.cli("delete hotfix overflow").await.ok();
         s.finish(Planned::all(V2)).await;
+    });
+}
+
+#[test]
+fn a_daemon_set_that_moves_to_another_plan_keeps_its_hotfix() {
+    scenario(async |s| {
+        let nodes = (1..=6).map(|n| new_node(&format!("e{n}")).label("pool", "edge"));
+        s.manage(nodes, &latest_plan("1")).await;
+        let listed = s.lockstep.dry_run(&hotfix(PATCHED)).await.ok();
+        assert!((1..=6).all(|n| listed.contains(&format!("\ne{n} "))), "{listed}");
+        s.expect(on_the_edge(PATCHED).or(V1)).await;
+        s.lockstep.apply(&hotfix(PATCHED)).await;
+        s.finish(on_the_edge(PATCHED)).await;
+        let pods = s.cluster.uids(AGENT).await;
+        let narrower = hotfix(PATCHED).replace("pool: edge", "kubernetes.io/hostname: e1");
+        s.lockstep.dry_run(&narrower).await.exits(0, &["5 pods on 5 nodes", V1]);
+
+        let output = s.lockstep.try_apply(&moved_with(PATCHED)).await;
+        assert!(!output.stderr.contains("leaves"), "{}", output.stderr);
+        output.exits(0, &["hotfix/overflow unchanged"]);
+        s.lockstep.finished("next").await;
+        s.lockstep.cli("get hotfix overflow").await.ok();
+        assert_eq!(s.cluster.uids(AGENT).await, pods);
     });
 }

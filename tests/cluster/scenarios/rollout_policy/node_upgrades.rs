@@ -85,6 +85,16 @@ fn claims_wait_for_their_phase_whether_they_name_the_upgrade_or_only_its_target(
         assert_eq!(s.lockstep.finished(UPGRADE).await.done, 4);
         assert_eq!(claim_next(s, 60).await.claim, None);
         assert_eq!(s.nodes_on(V2).await.len(), 5);
+
+        let run =
+            async |to| s.lockstep.cli(&format!("run --upgrade {UPGRADE} --to {to} -- false")).await;
+        run("kubeletVersion=v1.34.3").await.ok();
+        run("kubeletVersion=1.35.0").await.exits(1, &["1.34.3"]);
+        s.add_nodes([lockstep_sandbox::NodeSpec::new("n5")
+            .kubelet_version("v1.35.0")
+            .label("pool", "general")])
+            .await;
+        refused(s.lockstep.try_ask(step_on("n5")).await, Code::InvalidArgument, "past its target");
     });
 }
 
@@ -136,5 +146,7 @@ fn a_round_of_reboots_takes_each_node_once() {
 
         s.add_nodes(pool(3).skip(2)).await;
         assert_eq!(claim_next(s, 60).await.claim, None);
+        let edited = upgrade("reboot: true", "maxUnavailable: 2");
+        s.lockstep.dry_run(&edited).await.exits(0, &["a new round of reboots"]);
     });
 }

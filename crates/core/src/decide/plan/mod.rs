@@ -43,6 +43,8 @@ struct Member<'a> {
     is_recorded: bool,
     /// The phase in which the newest version changed it.
     entered: Option<usize>,
+    /// An earlier version changed it and had not finished watching it, and the newest leaves it so.
+    is_inherited: bool,
     has_daemons: bool,
     /// Its daemons under the version that it follows, left out if the census knows all to be well.
     daemons: Vec<Daemon<'a>>,
@@ -146,7 +148,13 @@ impl<'a> Pass<'a> {
                 changing.extend(daemons.iter().filter_map(|daemon| daemon.change(slot)));
             }
         }
+        let was_watched =
+            |phase| plan.version(followed).is_some_and(|it| !it.rollout.has_passed(phase));
         Member {
+            is_inherited: followed != newest
+                && changing.is_empty()
+                && plan.newest.meaning.rollback_to.is_none()
+                && place.and_then(|place| place.phase).is_some_and(was_watched),
             node,
             followed,
             is_recorded: place.is_some(),
@@ -190,6 +198,9 @@ impl<'a> Run<'_, 'a> {
             let is_tolerated = !self.engine.entry.rollout.orders.set_aside.contains_key(name);
             if aside.is_some_and(|slot| slot.rollout == plan.number() && is_tolerated) {
                 self.engine.tolerance = self.engine.tolerance.saturating_sub(1);
+            }
+            if member.is_inherited && aside.is_none() {
+                self.engine.inherit(member.node);
             }
             if let Some(phase) = member.entered.filter(|_| aside.is_none()) {
                 self.engine.entered[phase] += 1;

@@ -47,6 +47,7 @@ impl<'a> Run<'_, 'a> {
         }
         match (member.slot.and_then(|slot| self.tend(member, slot, blocked.as_ref())), blocked) {
             (Some(standing), _) => standing,
+            (None, Some(_)) if self.has_relapsed_since_edit(member) => self.relapse(member),
             (None, Some(reason)) if reason.defers() => Standing::Deferred(reason),
             (None, Some(reason)) => Standing::Pending(reason),
             (None, None) => self.at_rest(member),

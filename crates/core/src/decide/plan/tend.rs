@@ -203,7 +203,7 @@ impl<'a> Run<'_, 'a> {
         } else if slot.charge != Charge::Free && (is_own || member.claim.is_none_or(Claim::is_own))
         {
             // A claim whose own change of facts went wrong keeps its slot, which is stop enough.
-            self.own_failures_only &= is_own;
+            self.own_failures_only &= is_own || member.is_inherited;
             self.engine.blame(&failure);
         } else if Some(tried_at) > self.engine.course.stuck_at {
             self.unblamed.get_or_insert_with(|| (tried_at, failure.clone()));
@@ -277,8 +277,16 @@ impl<'a> Run<'_, 'a> {
         standing
     }
 
+    /// Whether a canary of an earlier version is failing while in service.
+    pub(super) fn has_relapsed_since_edit(&self, member: &Member<'a>) -> bool {
+        member.is_inherited
+            && (member.slot.is_none() && member.claim.is_none())
+            && (member.node.ready && self.policy.absence(member.node).is_none())
+            && member.daemons.iter().any(|daemon| daemon.failure(None).is_some())
+    }
+
     /// Watches a node that was updated and healthy as if it had just been touched.
-    fn relapse(&mut self, member: &Member<'a>) -> Standing {
+    pub(super) fn relapse(&mut self, member: &Member<'a>) -> Standing {
         let slot = Slot {
             charge: Charge::Relapse,
             rollout: self.plan.number(),

@@ -138,7 +138,10 @@ impl Sim {
             let present = entries.len().saturating_sub(batch.iter().filter(is_forgotten).count());
             let has_room = phase.up_to.is_none_or(|limit| present < count(limit, 0));
             let may_tolerate = plan.is_none() && policy.tolerated_failures != Amount::Count(0);
-            assert!(is_selected && (has_room || may_tolerate), "approved: no place in the phase");
+            let earlier = self.db.upgrades.get(name).and_then(|upgrade| upgrade.places.get(node));
+            let is_left_over = earlier.is_some_and(|it| !it.done) && self.holder(node).is_some();
+            let has_place = is_selected && (has_room || may_tolerate) || is_left_over;
+            assert!(has_place, "approved: no place in the phase");
             assert!(is_open(&policy.windows, self.now), "approved: outside the window");
         }
         if let Some(upgrade) = self.db.upgrades.get(name) {
