@@ -101,7 +101,8 @@ impl Upgrade {
     /// Whether `node` has yet to be upgraded.
     pub fn wants(&self, node: &Node) -> bool {
         let done = self.places.get(&node.name).is_some_and(|it| it.done && self.counts(*it));
-        // A round of reboots that has finished owes one only to a node that it had to defer.
+        // A node that is newer than a finished round of reboots has no need of one. Kubernetes gives
+        // its age in whole seconds.
         let is_too_new = !self.spec.target.has_facts()
             && self.rollout.finished_at.is_some()
             && node.created_at.as_second() >= self.rollout.created_at.as_second();

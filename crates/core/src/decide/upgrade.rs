@@ -56,19 +56,10 @@ impl<'a> UpgradeRun<'a> {
         for (name, place) in &upgrade.places {
             let claim = pass.holders.get(name).copied();
             run.status.slots += u32::from(claim.is_some() && !place.done);
-            let is_earlier = place.version != upgrade.rollout.number;
-            if is_earlier && claim.is_some() && !place.done {
-                run.left_over.insert(name);
-            }
-            if !is_earlier || (place.done || claim.is_some()) && upgrade.counts(*place) {
-                // The edit may have been made to be rid of it.
-                if !(is_earlier && place.done && upgrade.has_let_go(name, state.nodes.get(name))) {
-                    run.review(pass, name, *place, claim);
-                }
-            } else if let Some(claim) = claim.filter(|_| !place.done) {
-                run.see_out(name, claim);
-            } else if claim.is_none() {
-                run.set_place(pass, name, None);
+            if place.version == upgrade.rollout.number {
+                run.review(pass, name, *place, claim);
+            } else {
+                run.carry_over(pass, name, *place, claim);
             }
         }
         run
@@ -82,6 +73,35 @@ impl<'a> UpgradeRun<'a> {
     fn set_aside(&self, node: &NodeName) -> Option<Reason> {
         let order = self.upgrade.rollout.orders.set_aside.get(node)?;
         Some(Reason::SetAside { by: order.by.clone() })
+    }
+
+    /// Looks at a node that entered an earlier version.
+    fn carry_over(
+        &mut self,
+        pass: &mut Pass<'a>,
+        name: &'a NodeName,
+        place: Place,
+        claim: Option<&'a Claim>,
+    ) {
+        let counts = self.upgrade.counts(place);
+        match claim {
+            Some(claim) if !place.done => {
+                self.left_over.insert(name);
+                if counts {
+                    self.review(pass, name, place, Some(claim));
+                } else {
+                    self.see_out(name, claim);
+                }
+            }
+            _ if place.done && counts => {
+                // The edit may have been made to be rid of it.
+                if !self.upgrade.has_let_go(name, pass.state.nodes.get(name)) {
+                    self.review(pass, name, place, claim);
+                }
+            }
+            Some(_) => {}
+            None => self.set_place(pass, name, None),
+        }
     }
 
     /// Waits for a claim whose target is no longer the upgrade's. Its failure is not this version's.

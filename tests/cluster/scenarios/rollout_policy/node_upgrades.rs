@@ -91,7 +91,7 @@ fn claims_wait_for_their_phase_whether_they_name_the_upgrade_or_only_its_target(
         run("kubeletVersion=v1.34.3").await.ok();
         run("kubeletVersion=1.35.0").await.exits(1, &["1.34.3"]);
         s.add_nodes([lockstep_sandbox::NodeSpec::new("n5")
-            .kubelet_version("v1.35.0")
+            .kubelet_version("v1.34.9")
             .label("pool", "general")])
             .await;
         refused(s.lockstep.try_ask(step_on("n5")).await, Code::InvalidArgument, "past its target");
