@@ -48,8 +48,8 @@ pub struct ControlPlaneOptions {
     /// How long a node may be silent before it is marked unreachable, in place of 50 s.
     /// Keep it well above [`Kubelets::set_heartbeat_interval`](crate::Kubelets::set_heartbeat_interval).
     pub node_monitor_grace_period: Option<Duration>,
-    /// Keeps each program to one thread, and lets it collect its garbage less often. That takes a
-    /// third less CPU where several clusters share the cores. Only the start sets it.
+    /// Keeps each program to one thread, and lets it collect its garbage less often, so that it
+    /// starts on a third less CPU. A restart of the controllers keeps what the start had.
     pub frugal: bool,
 }
 
